@@ -1,0 +1,1 @@
+"""Survive NaNs in training, and find the line that made them."""

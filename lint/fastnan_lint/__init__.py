@@ -1,0 +1,1 @@
+"""A linter for NaN-prone code. Its interface is the `fastnan-lint` command; the modules are private."""
