@@ -1,0 +1,1 @@
+"""Replay a failed batch, and say where its fatal value was born."""

@@ -1,0 +1,71 @@
+"""Reach the tensors in a nested batch or model output.
+
+torch's pytree is private, and treats fastai's `L` and a tokenizer's output as leaves.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
+from typing import Any
+
+from torch import Tensor
+
+Path = tuple[Any, ...]
+
+
+def _children(node: Any) -> list[tuple[Any, Any]]:
+    if isinstance(node, tuple | list):
+        return list(enumerate(node))
+    if isinstance(node, Mapping):
+        return list(node.items())
+    if isinstance(node, MutableSequence) and not isinstance(node, bytearray):
+        return list(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    return []
+
+
+def tensors_with_paths(node: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each tensor with the keys that lead to it."""
+    if isinstance(node, Tensor):
+        yield path, node
+    else:
+        for key, child in _children(node):
+            yield from tensors_with_paths(child, (*path, key))
+
+
+def tensors_in(node: Any) -> list[Tensor]:
+    """List the tensors, in order."""
+    return [tensor for _, tensor in tensors_with_paths(node)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
+    """Rebuild `node` with `function` applied to each tensor. Containers keep their types."""
+    if isinstance(node, Tensor):
+        return function(node)
+    children = {key: map_tensors(function, child) for key, child in _children(node)}
+    if not children:
+        return node
+    if isinstance(node, tuple) and hasattr(node, "_make"):
+        return node._make(children.values())
+    if isinstance(node, tuple) and hasattr(node, "__dict__"):
+        # A subclass's constructor may take anything, so go round it.
+        rebuilt: Any = tuple.__new__(type(node), children.values())
+        vars(rebuilt).update(vars(node))
+        return rebuilt
+    if isinstance(node, tuple | MutableSequence):
+        return type(node)(list(children.values()))  # type: ignore[call-arg]
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return children
+    rebuilt = copy.copy(node)
+    for key, child in children.items():
+        if isinstance(node, Mapping):
+            rebuilt[key] = child
+        else:
+            object.__setattr__(rebuilt, key, child)
+    return rebuilt
+
+
+def copy_to_cpu(node: Any) -> Any:
+    """Copy every tensor to the CPU, free of its graph."""
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), node)
