@@ -1,0 +1,43 @@
+"""A parsed script or cell, with the way from its nodes to the text that the user wrote."""
+
+from functools import cached_property
+
+import libcst as cst
+
+from fastnan_lint.edits import MaskedText
+from fastnan_lint.findings import Place
+from fastnan_lint.lines import Lines
+from fastnan_lint.parsing import parse
+from fastnan_lint.positions import Positions, Span
+from fastnan_lint.sources.document import CellNumber
+from fastnan_lint.suppression import Suppressions
+
+
+class ParsedCell:
+    def __init__(self, number: CellNumber, source: MaskedText) -> None:
+        self.number = number
+        self.text = source.original
+        self.module, self._readable = parse(source.text)
+        self.suppressions = Suppressions(source)
+        self._source = source
+        self._positions = Positions(self.module, self._readable.text)
+
+    @cached_property
+    def lines(self) -> Lines:
+        return Lines(self.text)
+
+    def holds(self, node: cst.CSTNode) -> bool:
+        return self._positions.holds(node)
+
+    def span(self, node: cst.CSTNode, *, parentheses: bool = False) -> Span:
+        """Return where `node` is in `text`, by default without the parentheses around it."""
+        start, end = self._positions.span(node, parentheses=parentheses)
+        for layer in (self._readable, self._source):
+            start, end = layer.original_offset(start), layer.original_end(end)
+        return Span(start, max(start, end))
+
+    def code(self, node: cst.CSTNode, *, parentheses: bool = False) -> str:
+        return self.text[slice(*self.span(node, parentheses=parentheses))]
+
+    def place(self, offset: int) -> Place:
+        return Place(self.number, *self.lines.position(offset))

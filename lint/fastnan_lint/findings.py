@@ -1,0 +1,63 @@
+"""What a check reports. Plain records, because they travel between processes."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from fastnan_lint.catalogue import Code
+
+Safety = Literal["safe", "unsafe"]
+
+
+class Place(NamedTuple):
+    """A position as an editor shows it: everything counts from 1, and columns count characters."""
+
+    cell: int | None
+    line: int
+    column: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A hazard at a place in a file."""
+
+    path: str
+    start: Place
+    end: Place  # just past the last character
+    file_line: int  # in a notebook, the line of its JSON, which is what review tools annotate
+    code: Code
+    message: str
+    evidence: str
+    advice: str
+    fixable: Safety | None
+    source_line: str
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a file, or one of its cells, could not be checked or written."""
+
+    path: str
+    cause: str
+    place: Place | None = None
+
+
+@dataclass
+class Report:
+    """The result of a whole run."""
+
+    findings: list[Finding] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    changes: dict[str, int] = field(default_factory=dict)  # findings fixed or silenced, by path
+    diffs: dict[str, str] = field(default_factory=dict)
+
+
+class SourceError(Exception):
+    """A source cannot be checked. The text is the cause, for the user."""
+
+    def __init__(self, cause: str, offset: int | None = None) -> None:
+        super().__init__(cause)
+        self.offset = offset  # into the text that was being read
+
+
+class UsageError(Exception):
+    """The command line or the configuration is wrong, so nothing is checked."""
