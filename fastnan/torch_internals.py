@@ -1,11 +1,20 @@
 """Every private torch name that fastnan uses. `test_torch_internals.py` fails when one moves."""
 
-from collections.abc import MutableMapping, Sequence
+import inspect
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Frames that mark a call of a module, and the start of a backward pass.
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
+COLLECTIVE_NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd"))
+COMPILED_CHILD = "_orig_mod"
 
 
 def l2_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -25,5 +34,81 @@ def buffer_slots(module: nn.Module) -> MutableMapping[str, Tensor | None]:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """Return the module that `torch.compile` wrapped, or the module itself."""
-    inner = dict(module.named_children()).get("_orig_mod")
+    inner = dict(module.named_children()).get(COMPILED_CHILD)
     return module if inner is None else inner
+
+
+def parameter_slots(module: nn.Module) -> MutableMapping[str, Any]:
+    """Return the module's own table of parameters."""
+    return module._parameters
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    """List the hooks added with `register_hook`, which may rewrite the gradient."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Identify the memory behind a tensor. Unlike its address, this is distinct for empty tensors too."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Tell a dense tensor from a ZeroTensor or a wrapper, whose memory crashes whoever reads it."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (is_wrapper or tensor._is_zerotensor())
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Return the values that a sparse tensor stores, without coalescing it."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """List the position and name of each argument that an operator declares it writes to."""
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    return [(i, arg.name) for i, arg in enumerate(arguments) if arg.alias_info and arg.alias_info.is_write]
+
+
+def argument_names(operator: Any) -> list[str]:
+    """Name an operator's arguments, in order."""
+    return [argument.name for argument in operator._schema.arguments] if hasattr(operator, "_schema") else []
+
+
+def running_node() -> Any:
+    """Return the autograd node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any) -> int:
+    """Return the number that autograd gave a node when the forward pass made it."""
+    return int(node._sequence_nr())
+
+
+def newest_node_number() -> int:
+    """Return the number of the last autograd node made. An operator's node is made before it runs."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def is_custom_function(node: Any) -> bool:
+    """Tell whether a node belongs to an autograd Function written in Python."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def forward_code(node: Any) -> CodeType | None:
+    """Return the code of the `forward` that made a custom Function's node."""
+    forward = inspect.unwrap(node._forward_cls.forward) if is_custom_function(node) else None
+    return getattr(forward, "__code__", None)
+
+
+def refused_by_distribution(frame: FrameType) -> Tensor | None:
+    """Return the value that a frame of torch.distributions was validating."""
+    is_validating = frame.f_code.co_filename == torch.distributions.distribution.__file__
+    value = frame.f_locals.get("value") if is_validating else None
+    return value if isinstance(value, Tensor) else None
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every operator that runs, below autograd and autocast."""
+
+    supports_higher_order_operators = True

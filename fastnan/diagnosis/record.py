@@ -1,9 +1,15 @@
 """What a diagnosis found, as frozen records that hold no tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal
 
 Phase = Literal["input", "target", "parameter", "forward", "backward"]
+
+_LISTED = 8
+_SOURCE_WIDTH = 160
+_STORED_NOUNS = {"input": "inputs", "target": "targets", "parameter": "weights or state"}
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,37 @@ class Operand:
     max: float | None
     nan_count: int
     inf_count: int
+
+    def __str__(self) -> str:
+        facts = [f"{self.dtype}[{', '.join(map(str, self.shape))}]"]
+        if self.min is not None:
+            facts.append(
+                f"= {self.min:.3g}" if self.min == self.max else f"from {self.min:.3g} to {self.max:.3g}"
+            )
+        return " ".join(facts) + (f" with {self.damage}" if self.damage else "")
+
+    @property
+    def damage(self) -> str:
+        """The counts in words, such as "2 NaN and 1 inf"; empty for a finite tensor."""
+        return " and ".join(
+            f"{n} {kind}" for n, kind in ((self.nan_count, "NaN"), (self.inf_count, "inf")) if n
+        )
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A line that had a part in the failure, other than the one to blame."""
+
+    label: str  # its part, such as "called from"
+    file: str
+    line: int
+    source: str | None = None
+    cell: str | None = None
+
+    @property
+    def location(self) -> str:
+        """The file and line, in short."""
+        return _location(self.file, self.line, self.cell)
 
 
 @dataclass(frozen=True)
@@ -35,3 +72,79 @@ class Diagnosis:
     columns: tuple[str, ...] = ()  # for tabular data
     hint: str | None = None
     rule: str | None = None  # the fastnan-lint rule that finds this kind of fault
+    tensor: str | None = None  # the name of the input, target or parameter at fault, such as "batch[0]"
+    cell: str | None = None  # a readable name for `file`, where that is a notebook cell
+    context: tuple[str, ...] = ()  # the source lines around `line`
+    context_start: int | None = None  # the number of the first of them
+    mentions: tuple[Mention, ...] = ()
+
+    @property
+    def location(self) -> str | None:
+        """The file and line in short, such as "model.py:27"."""
+        return None if self.file is None else _location(self.file, self.line, self.cell)
+
+    @property
+    def place(self) -> str:
+        """A short label that repeats of one fault share."""
+        if self.phase in _STORED_NOUNS:
+            is_finite = self.operands and not self.operands[0].damage
+            return f"{'huge' if is_finite else 'non-finite'} {_STORED_NOUNS[self.phase]}"
+        where = self.location or self.module or ("the model" if self.module == "" else "the loss")
+        return printable(f"{where} ({self.op})" if self.op else where)
+
+    def __str__(self) -> str:
+        lines = [self._headline(), *_quoted(self.source), self.cause]
+        if self.operands and self.phase not in _STORED_NOUNS:
+            lines.append(f"operands: {'; '.join(map(str, self.operands))}")
+        for mention in self.mentions:
+            lines += [f"{mention.label} {mention.location}", *_quoted(mention.source)]
+        samples = [_counted("row", self.rows)] if self.rows else []
+        samples += [f"({_counted('dataset item', self.items)})"] if self.items else []
+        columns = [_counted("column", self.columns)] if self.columns else []
+        lines.append(", ".join(filter(None, [" ".join(samples), *columns])))
+        if self.hint:
+            lines.append(f"fix: {self.hint}" + (f"   [{self.rule}]" if self.rule else ""))
+        return "\n".join(printable(line) for line in lines if line)
+
+    def _headline(self) -> str:
+        if self.phase in _STORED_NOUNS:
+            return f"born before this step, in the {_STORED_NOUNS[self.phase]}"
+        parts = [f"born in the {self.phase} pass" + (f" of {self.op}" if self.op else "")]
+        parts += [self.location] if self.location else []
+        parts += [f"in {self.module}"] if self.module else []
+        return ", ".join(parts)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name or a source line cannot disturb a terminal or a log."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def brief(values: Sequence[object]) -> str:
+    """List the first few values, and count the rest."""
+    words = [str(value) for value in values[:_LISTED]]
+    if len(values) > _LISTED:
+        words.append(f"{len(values) - _LISTED} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _counted(noun: str, values: Sequence[object]) -> str:
+    return f"{noun}{'s' if len(values) > 1 else ''} {brief(values)}"
+
+
+def _quoted(source: str | None) -> list[str]:
+    if not source:
+        return []
+    return [f"    {source[:_SOURCE_WIDTH]}{'...' if len(source) > _SOURCE_WIDTH else ''}"]
+
+
+def _location(file: str, line: int | None, cell: str | None) -> str:
+    if cell:
+        return f"{cell}, line {line}"
+    parts = PurePath(file).parts
+    installed = [index for index, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
+    # A library's file is only recognisable with its package.
+    short = "/".join(
+        parts[installed[-1] + 1 :] if installed else parts[-2 if file.endswith("__.py") else -1 :]
+    )
+    return f"{short}:{line}"

@@ -1,0 +1,131 @@
+"""One call of an operator, with its operands as they were before it ran."""
+
+from collections.abc import Callable, Container
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.diagnosis.operators import Operator, tensors_among
+from fastnan.diagnosis.sites import Site, SiteFinder
+from fastnan.diagnosis.values import dense
+from fastnan.snapshot import random_state_kept
+
+
+@dataclass
+class Call:
+    """An operator, what it was given and what it made."""
+
+    number: int  # counts a replay's calls, so that the next replay can find this one
+    operator: Operator
+    site: Site
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Tensor] = field(default_factory=list)  # its results, then other tensors that it changed
+    overwritten: dict[int, Tensor] = field(default_factory=dict)  # by the id of the copy among the arguments
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """The tensors that were read."""
+        read = (value for key, value in self.kwargs.items() if key != "out")
+        return list(tensors_among((*self.args, *read)))
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """Look an argument up by its name in the operator's schema."""
+        given = dict(zip(self.operator.argument_names, self.args, strict=False)) | self.kwargs
+        return given.get(name, default)
+
+    def with_arguments(self, change: Callable[[Any], Any]) -> "Call":
+        """Return the same call with `change` applied to each argument."""
+
+        def changed(value: Any) -> Any:
+            return [changed(item) for item in value] if isinstance(value, list | tuple) else change(value)
+
+        kwargs = {key: changed(value) for key, value in self.kwargs.items()}
+        return replace(self, args=tuple(map(changed, self.args)), kwargs=kwargs)
+
+    def run_again(self, change: Callable[[Any], Any]) -> list[Tensor] | None:
+        """Return the outputs for changed arguments, or None if the operator refuses them."""
+        written = {id(tensor) for tensor in self.operator.written(self.args, self.kwargs)}
+
+        def changed(value: Any) -> Any:
+            new = change(value)
+            return new.clone() if new is value and id(value) in written else new
+
+        trial = self.with_arguments(changed)
+        devices = {tensor.device for tensor in self.operands}
+        try:
+            with random_state_kept(devices) if self.operator.is_random else nullcontext():
+                result = self.operator.function(*trial.args, **trial.kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError):
+            return None
+        return _outputs(result, self.operator.written(trial.args, trial.kwargs))
+
+
+class CallObserver:
+    """Turns the operators of a replay into `Call`s. Subclasses say what to do with them."""
+
+    def __init__(self, modules: Container[nn.Module]) -> None:
+        self._sites = SiteFinder(modules)
+        self._count = 0
+
+    def start(self, batch: Any) -> None:
+        """Meet the copy of the batch that the step is about to get."""
+
+    def wants(self, number: int) -> bool:
+        """Whether this call is worth a look."""
+        return True
+
+    def ran(self, call: Call) -> None:
+        """Look at a call that returned."""
+
+    def raised(self, call: Call) -> None:
+        """Look at a call that raised."""
+
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one operator, and return its result."""
+        self._count += 1
+        if not self.wants(self._count):
+            return operator.function(*args, **kwargs)
+        call = Call(self._count, operator, self._sites.locate(operator.name, self._count), args, kwargs)
+        written = [] if operator.is_view else operator.written(args, kwargs)
+        if copies := {id(tensor): tensor.clone() for tensor in written if dense(tensor) is not None}:
+            call = call.with_arguments(lambda value: copies.get(id(value), value))
+            call.overwritten = {id(copies[id(tensor)]): tensor for tensor in written if id(tensor) in copies}
+        try:
+            result = operator.function(*args, **kwargs)
+        except Exception:
+            self.raised(call)
+            raise
+        call.outputs = _outputs(result, written)
+        self.ran(call)
+        return result
+
+
+class CallCatcher(CallObserver):
+    """Keeps copies of a few calls, which an earlier replay picked out."""
+
+    def __init__(self, numbers: Container[int | None]) -> None:
+        super().__init__(())
+        self._numbers = numbers
+        self.calls: dict[int | None, Call] = {}
+
+    def wants(self, number: int) -> bool:
+        return number in self._numbers
+
+    def ran(self, call: Call) -> None:
+        kept = call.with_arguments(_copy)
+        kept.outputs = list(map(_copy, call.outputs))
+        self.calls[call.number] = kept
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) and dense(value) is not None else value
+
+
+def _outputs(result: Any, written: list[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors_among((result, written))}.values())

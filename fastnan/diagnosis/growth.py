@@ -1,0 +1,56 @@
+"""Find where a huge but finite gradient got its size."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fastnan.diagnosis.calls import Call, CallObserver
+from fastnan.diagnosis.operators import UNINITIALISED
+from fastnan.diagnosis.origins import Birth, Origin, stored_tensors
+from fastnan.diagnosis.values import floats, magnitude
+
+_Leap = tuple[float, Origin | None]  # the greatest factor of growth so far, and where it was
+_NO_LEAP: _Leap = (0.0, None)
+
+
+class GrowthTracer(CallObserver):
+    """Follows each tensor back through its largest operands, to the step that enlarged it most."""
+
+    def __init__(self, paths: Mapping[nn.Module, str]) -> None:
+        super().__init__(paths)
+        self._paths = paths
+        self._leaps = WeakIdKeyDictionary()  # by storage
+
+    def start(self, batch: Any) -> None:
+        for stored in stored_tensors(batch, self._paths):
+            self._leaps.setdefault(
+                stored.values.untyped_storage(), (magnitude(stored.values), Origin(stored))
+            )
+
+    def origin_of(self, tensors: Iterable[Tensor]) -> Origin | None:
+        """Return the origin of the largest of these tensors."""
+        return self._leap_of(max(tensors, key=magnitude))[1]
+
+    def ran(self, call: Call) -> None:
+        if call.operator.is_view or call.operator.name in UNINITIALISED:
+            return
+        size, inherited = 1.0, _NO_LEAP
+        for operand in call.operands:
+            if (operand_size := magnitude(operand)) > size:
+                size, inherited = operand_size, self._leap_of(call.overwritten.get(id(operand), operand))
+        for index, values in enumerate(map(floats, call.outputs)):
+            if values is not None:
+                own = (
+                    magnitude(values) / size,
+                    Origin(Birth(call.number, call.operator.name, call.site, index)),
+                )
+                # A write to part of a tensor leaves the rest as large as it was.
+                leaps = (inherited, own, self._leap_of(values))
+                self._leaps[values.untyped_storage()] = max(leaps, key=lambda leap: leap[0])
+
+    def _leap_of(self, tensor: Tensor) -> _Leap:
+        values = floats(tensor)
+        leap: _Leap = _NO_LEAP if values is None else self._leaps.get(values.untyped_storage(), _NO_LEAP)
+        return leap

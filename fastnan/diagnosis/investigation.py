@@ -1,0 +1,80 @@
+"""The course of a diagnosis: replay, trace, explain."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastnan.diagnosis.findings import Findings, Trace
+from fastnan.diagnosis.growth import GrowthTracer
+from fastnan.diagnosis.layout import Layout
+from fastnan.diagnosis.provenance import Tracer
+from fastnan.diagnosis.record import Diagnosis
+from fastnan.diagnosis.refusal import refused_origin
+from fastnan.diagnosis.replay import Failure, Replayer, Step
+
+
+def diagnose(
+    model: nn.Module,  # in the state that the failing step started from; may be compiled or wrapped in DDP
+    step: Step,  # `step(model, batch)` returns a scalar loss or a dict of named losses, without `backward()`
+    batch: Any,  # tensors, in any nesting of tuples, lists and dicts
+) -> Diagnosis | None:
+    """Replay a step and name the line, cause and rows behind its NaN; None if loss and gradients are finite."""
+    return investigate(model, step, batch)
+
+
+def investigate(
+    model: nn.Module,
+    step: Step,
+    batch: Any,
+    *,
+    n_inputs: int | None = None,  # how many of the batch's first entries are inputs; guessed if None
+    also: Sequence[nn.Module] = (),  # further modules whose state and parameters count
+    thorough: bool = False,  # also explain a spoiled buffer, or a gradient whose square overflows
+    with_rows: bool = True,  # finding the rows takes further replays
+) -> Diagnosis | None:
+    """Diagnose a step, and leave everything as it was. None means that it did not fail."""
+    replayer = _replayer(model, step, batch, also, thorough)
+    trace = _trace(replayer)
+    return trace and Findings(replayer, Layout(batch, n_inputs), trace).diagnosis(with_rows)
+
+
+def fails(model: nn.Module, step: Step, batch: Any, *, also: Sequence[nn.Module] = ()) -> bool:
+    """Tell whether the loss or a gradient is non-finite, or the step refuses a NaN."""
+    replayer = _replayer(model, step, batch, also, thorough=False)
+    failure = replayer.failure(batch)
+    return failure is not None and (failure.error is None or _follow(replayer, failure) is not None)
+
+
+def _replayer(
+    model: nn.Module, step: Step, batch: Any, also: Sequence[nn.Module], thorough: bool
+) -> Replayer:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not callable(step):
+        raise TypeError(f"step must be a function of (model, batch), not {type(step).__name__}")
+    with torch.inference_mode(False):
+        return Replayer(model, step, batch, also, thorough)
+
+
+def _trace(replayer: Replayer) -> Trace | None:
+    # A plain replay goes first. It fills the step's caches, so that later replays all make the same calls.
+    failure = replayer.failure(replayer.batch)
+    return failure and _follow(replayer, failure)
+
+
+def _follow(replayer: Replayer, expected: Failure) -> Trace | None:
+    """Replay under a tracer. An error that no non-finite value caused is raised."""
+    is_huge = expected.symptom == "huge_gradient"
+    tracer = GrowthTracer(replayer.paths) if is_huge else Tracer(replayer.paths)
+    with replayer.replay(replayer.batch, tracer) as failure:
+        if failure and failure.error:
+            refusal = refused_origin(failure.error, tracer) if isinstance(tracer, Tracer) else None
+            if refusal is None:
+                raise expected.error or failure.error
+            return Trace("error", *refusal)
+        if expected.error and not failure:
+            raise expected.error
+        origin = failure and tracer.origin_of(failure.tensors)
+        return Trace(failure.symptom, origin) if failure and origin else None

@@ -1,0 +1,125 @@
+"""Keep a replay from leaving a trace in the model, and from reaching other ranks."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from fastnan.nested import map_tensors
+from fastnan.snapshot import ModuleList, RandomState, Snapshot
+from fastnan.torch_internals import COMPILED_CHILD, gradient_hooks, parameter_slots, uncompiled
+
+_PARALLEL = (DistributedDataParallel, nn.DataParallel)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside any DDP and `torch.compile` wrappers."""
+    inner = model.module if isinstance(model, _PARALLEL) else uncompiled(model)
+    return model if inner is model else unwrapped(inner)
+
+
+def module_paths(model: nn.Module, also: Sequence[nn.Module] = ()) -> dict[nn.Module, str]:
+    """Give each module its path, as if nothing were wrapped. Further roots go by their class's name."""
+    paths: dict[nn.Module, str] = {}
+    for prefix, root in (("", model), *((type(other).__name__, other) for other in also)):
+        for path, module in unwrapped(root).named_modules(prefix=prefix):
+            paths.setdefault(module, ".".join(part for part in path.split(".") if part != COMPILED_CHILD))
+    return paths
+
+
+class Isolation:
+    """The state that each replay starts from, and that is left behind after it."""
+
+    def __init__(self, roots: Sequence[nn.Module], devices: Iterable[torch.device]) -> None:
+        self._modules = ModuleList(*roots)
+        self.snapshot = Snapshot(self._modules)
+        self._slots = [(parameter_slots(m), dict(parameter_slots(m).items())) for m in self._modules.names]
+        self.parameters = list(dict.fromkeys(p for root in roots for p in root.parameters()))
+        self._weights = [(p, p.data, p.grad, p.requires_grad) for p in self.parameters if not is_lazy(p)]
+        self.devices = {*devices, *(parameter.device for parameter in self.parameters)}
+        self._random = RandomState.capture(self.devices)
+        attributes = (value for module in self._modules.custom for value in vars(module).values())
+        self._rewinds = [rewind for value in attributes if (rewind := _rewinder(value))]
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Run eagerly, locally and with gradients, then restore the state."""
+        with ExitStack() as stack:
+            stack.callback(self._restore)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autograd.set_detect_anomaly(False, check_nan=False))
+            # Frames and autograd's node numbers belong to a thread.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.jit.optimized_execution(False))
+            torch.clear_autocast_cache()
+            for module in self._modules.names:
+                if isinstance(module, nn.SyncBatchNorm):
+                    vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)  # type: ignore[arg-type]
+                elif isinstance(module, _PARALLEL):
+                    vars(module)["forward"] = partial(_forward_alone, module)
+            yield
+
+    def use_stand_ins(self) -> list[nn.Parameter]:
+        """Until the replay ends, swap each weight for one that shares its memory but not its `.grad`.
+
+        The hooks of DDP, and of optimizers that step during backward, stay behind on the real one.
+        """
+        stand_ins = {}
+        for weight, _, _, requires_grad in self._weights:
+            if requires_grad:
+                stand_ins[weight] = nn.Parameter(weight.detach())
+                vars(stand_ins[weight]).update(vars(weight))
+                for hook in gradient_hooks(weight):
+                    stand_ins[weight].register_hook(hook)
+                # The step may hold the real one too.
+                weight.requires_grad = False
+        for slots, saved in self._slots:
+            for name, weight in saved.items():
+                slots[name] = stand_ins.get(weight, weight)
+        return list(stand_ins.values())
+
+    def _restore(self) -> None:
+        torch.clear_autocast_cache()
+        self.snapshot.restore()
+        for slots, saved in self._slots:
+            for name in set(slots.keys()) - saved.keys():
+                del slots[name]
+            for name, weight in saved.items():
+                if name not in slots or slots[name] is not weight:
+                    slots[name] = weight
+        for weight, data, grad, requires_grad in self._weights:
+            weight.data, weight.requires_grad = data, requires_grad
+            if weight.grad is not grad:
+                weight.grad = grad
+        self._random.restore()
+        for rewind in self._rewinds:
+            rewind()
+
+
+def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        device = next(wrapper.parameters()).device
+        args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)
+
+
+def _rewinder(value: Any) -> Callable[[], Any] | None:
+    """Return a function that rewinds a module's own random generator to where it is now."""
+    if isinstance(value, torch.Generator):
+        return partial(value.set_state, value.get_state())
+    if isinstance(value, np.random.RandomState):
+        return partial(value.set_state, value.get_state())
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
+    return None

@@ -1,0 +1,98 @@
+"""What the diagnosis needs to know about torch's operators."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastnan.torch_internals import COLLECTIVE_NAMESPACES, argument_names, written_arguments
+
+
+def names(text: str) -> frozenset[str]:
+    """Read a set of operator names, written with spaces between them."""
+    return frozenset(text.split())
+
+
+UNINITIALISED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+# These write a value that the program spelled out.
+FILLS = names("""
+    full full_like new_full fill masked_fill index_fill scalar_tensor lift_fresh constant_pad_nd scatter
+""")
+# These only move values about, so that a mask is still a mask afterwards.
+MOVES = FILLS | names("""
+    cat stack copy to_copy clone where repeat flip roll triu tril index_put index_put_impl index_copy
+    slice_scatter select_scatter masked_scatter index_select embedding sort log_softmax diag_embed
+""")
+# These pick some values and drop the rest, which is how a mask is meant to disappear.
+SELECTIONS = names("""
+    index gather masked_select take topk max min amax amin logsumexp logcumsumexp cummax cummin scatter_reduce
+    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+""")
+SOFTMAXES = names("softmax log_softmax safe_softmax masked_softmax")
+# Whatever -inf reaches one of these was meant as a mask.
+MASK_READERS = SOFTMAXES | names("logsumexp logaddexp logcumsumexp")
+
+# These update the running statistics without declaring it.
+_BATCH_NORMS = names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_RUNNING_STATISTICS = ((3, "running_mean"), (4, "running_var"))
+_UNDECLARED_VIEWS = names("unsafe_view unsafe_split unsafe_split_with_sizes")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """The facts about one operator, worked out once."""
+
+    function: Callable[..., Any]
+    name: str  # without overload or underscores: `log` stands for `log_` too
+    argument_names: tuple[str, ...]
+    writes: tuple[tuple[int, str], ...]
+    is_view: bool
+    is_pointwise: bool
+    is_random: bool
+    is_collective: bool
+
+    @property
+    def reads_masks(self) -> bool:
+        """Whether -inf means "leave this out" to the operator."""
+        return self.name in MASK_READERS or "attention" in self.name
+
+    @property
+    def is_decomposition(self) -> bool:
+        """Whether it factorises, inverts or solves with a matrix."""
+        is_product = self.name in ("linalg_vector_norm", "linalg_cross", "linalg_matrix_exp")
+        return self.name.startswith(("linalg_", "cholesky", "triangular_solve")) and not is_product
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """List the arguments that a call changes in place."""
+        return list(tensors_among(args[i] if i < len(args) else kwargs.get(key) for i, key in self.writes))
+
+
+@cache
+def describe(function: Any) -> Operator:
+    """Look up an operator as the dispatcher hands it over."""
+    name = function.__name__.partition(".")[0].strip("_")
+    tags = getattr(function, "tags", ())
+    is_view = getattr(function, "is_view", False) or torch.Tag.inplace_view in tags
+    return Operator(
+        function,
+        name,
+        tuple(argument_names(function)),
+        _RUNNING_STATISTICS if name in _BATCH_NORMS else tuple(written_arguments(function)),
+        # `lift_fresh` is declared a view, but it is how Python's and NumPy's numbers become tensors.
+        is_view=(is_view or name in _UNDECLARED_VIEWS) and name != "lift_fresh",
+        is_pointwise=torch.Tag.pointwise in tags or name == "to_copy",
+        is_random=torch.Tag.nondeterministic_seeded in tags,
+        is_collective=function.namespace in COLLECTIVE_NAMESPACES,
+    )
+
+
+def tensors_among(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors among an operator's arguments or results."""
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from tensors_among(argument)

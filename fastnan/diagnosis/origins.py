@@ -1,0 +1,129 @@
+"""Where a value began, and whether it was meant."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.diagnosis.calls import Call
+from fastnan.diagnosis.operators import FILLS
+from fastnan.diagnosis.sites import Site
+from fastnan.diagnosis.values import Kind, floats
+from fastnan.nested import Path, tensors_with_paths
+from fastnan.snapshot import MAX_CONTAINER_LENGTH
+from fastnan.torch_internals import buffer_slots, parameter_slots
+
+# The smallest number in common use as "minus infinity" in masks.
+_MASKING_NUMBER = -1e4
+_MODULE_MACHINERY = frozenset(vars(nn.Module()))
+
+
+class Role(IntEnum):
+    """What a non-finite value is to the program. Where two meet, the lower takes the blame."""
+
+    FAULT = 0
+    POSSIBLE_MASK = 1  # a -inf that is a fault, unless it goes on to be used as a mask
+    MASK = 2  # an intended infinity: whatever makes a NaN of it, or lets it out, is at fault
+    LEAK = 3  # a mask's infinity that a reduction let out, harmless while further masking can absorb it
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that was there before the step."""
+
+    holder: Literal["batch", "parameter", "buffer", "attribute", "unknown"]
+    values: Tensor
+    name: str = ""
+    path: Path = ()  # within the batch
+    module: nn.Module | None = None
+
+
+@dataclass(frozen=True)
+class Birth:
+    """The call that made a value."""
+
+    call: int
+    operator: str
+    site: Site
+    output: int = 0
+    elements: Tensor | None = None  # marks them in that output
+    mask: "Origin | None" = None  # the intended infinity that the value was made from
+
+
+@dataclass
+class Journey:
+    """What a value met on its way."""
+
+    first_use: Site | None = None
+    first_backward_use: Site | None = None
+    modules: set[nn.Module] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Origin:
+    """The beginning of some non-finite values."""
+
+    start: Stored | Birth
+    role: Role = Role.FAULT
+    from_zeros_and_ones: bool = False
+    journey: Journey = field(default_factory=Journey)
+
+    def rank(self) -> tuple[int, int]:
+        """Order origins for blame: faults before masks, the batch first, then the earliest."""
+        if isinstance(self.start, Birth):
+            return self.role, self.start.call
+        return self.role, -1 if self.start.holder == "batch" else 0
+
+
+def stored_tensors(batch: Any, paths: Mapping[nn.Module, str]) -> Iterator[Stored]:
+    """Yield the floating-point tensors of the batch and the model."""
+    for path, tensor in tensors_with_paths(batch):
+        if (values := floats(tensor)) is not None:
+            yield Stored("batch", values, _spell("batch", path), path)
+    for module, prefix in paths.items():
+        public = {name: value for name, value in vars(module).items() if name not in _MODULE_MACHINERY}
+        tables: dict[Literal["parameter", "buffer", "attribute"], dict[str, Any]] = {
+            "parameter": dict(parameter_slots(module).items()),
+            "buffer": dict(buffer_slots(module).items()),
+            "attribute": public,
+        }
+        for holder, table in tables.items():
+            for name, value in table.items():
+                for path, tensor in _small_tree(value):
+                    if (values := floats(tensor)) is not None:
+                        full_name = _spell(f"{prefix}.{name}" if prefix else name, path)
+                        yield Stored(holder, values, full_name, module=module)
+
+
+def _small_tree(value: Any) -> Iterator[tuple[Path, Tensor]]:
+    is_container = isinstance(value, list | tuple | dict) and len(value) <= MAX_CONTAINER_LENGTH
+    return tensors_with_paths(value if is_container or isinstance(value, Tensor) else None)
+
+
+def _spell(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def newborn(call: Call, output: int, kind: Kind, elements: Tensor) -> Origin:
+    """Record values that a call made out of finite ones, and judge whether it meant to."""
+    name = call.operator.name
+    if kind != "nan" and not call.site.backward and name in FILLS:
+        return Origin(Birth(call.number, name, call.site, output), Role.MASK)
+    origin = Origin(Birth(call.number, name, call.site, output, elements))
+    if kind == "-inf" and not call.site.backward and call.operator.is_pointwise:
+        operands = [tensor for tensor in call.operands if not tensor.is_complex() and not tensor.is_sparse]
+        if not any(tensor.requires_grad for tensor in operands):
+            origin.role = Role.POSSIBLE_MASK
+            origin.from_zeros_and_ones = all(bool(((t == 0) | (t == 1)).all()) for t in operands)
+        elif any(_is_masking_number(tensor, elements) for tensor in operands):
+            origin.role = Role.POSSIBLE_MASK
+    return origin
+
+
+def _is_masking_number(operand: Tensor, elements: Tensor) -> bool:
+    """Tell whether the -inf is a mask's -1e9 or `finfo.min` that overflowed."""
+    values = torch.masked_select(operand.to(elements.device), elements)
+    return len(values) > 1 and bool(values.amin() == values.amax() <= _MASKING_NUMBER)

@@ -1,0 +1,166 @@
+"""Follow every non-finite element of a replay back to where it began."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.diagnosis.calls import Call, CallObserver
+from fastnan.diagnosis.influence import Influence, cleaned
+from fastnan.diagnosis.operators import FILLS, MOVES, SELECTIONS, UNINITIALISED
+from fastnan.diagnosis.origins import Birth, Origin, Role, Stored, newborn, stored_tensors
+from fastnan.diagnosis.shadow import Parts, Shadow, add_part
+from fastnan.diagnosis.sites import Site
+from fastnan.diagnosis.source import text_of
+from fastnan.diagnosis.values import Kind, by_kind, floats, is_finite, non_finite, only_minus_inf
+
+_TO_PYTHON = "local_scalar_dense"
+
+
+class Tracer(CallObserver):
+    """Labels non-finite elements as they are made, and hands the labels on from operands to outputs."""
+
+    def __init__(self, paths: Mapping[nn.Module, str]) -> None:
+        super().__init__(paths)
+        self._paths = paths
+        self._shadow = Shadow()
+        self._hardened: dict[Origin, Origin] = {}
+        self._left_torch: dict[bool, Origin] = {}  # the last NaN (True) and infinity that Python was given
+        self.refused: tuple[Site, Origin] | None = None  # the last call that raised because of such a value
+        self.tested: tuple[Site, Origin] | None = None  # the last call that compared or decomposed one
+
+    def start(self, batch: Any) -> None:
+        for stored in stored_tensors(batch, self._paths):
+            if not is_finite(stored.values) and not self._shadow.origins(stored.values):
+                self._adopt(stored, stored.values)
+
+    def origin_of(self, tensors: Iterable[Tensor]) -> Origin | None:
+        """Return the origin most to blame for these tensors' non-finite elements."""
+        return min((origin for t in tensors for origin in self._read(t, t)), key=Origin.rank, default=None)
+
+    def ran(self, call: Call) -> None:
+        name = call.operator.name
+        if name == _TO_PYTHON or (name == "detach" and _converts_to_python(call.site)):
+            self._note_exit(call)
+        if call.operator.is_view:
+            return
+        if name in UNINITIALISED:
+            if (values := floats(call.outputs[0])) is not None:
+                self._shadow.label(values, Origin(Birth(call.number, name, call.site)))
+            return
+        self._recognise_masks(call)
+        is_test = name == _TO_PYTHON or any(output.dtype is torch.bool for output in call.outputs)
+        if (is_test or call.operator.is_decomposition) and (origin := self._origin_of_operands(call)):
+            self.tested = call.site, origin
+        if spoiled := [index for index, output in enumerate(call.outputs) if not is_finite(output)]:
+            self._hand_on(call, spoiled)
+
+    def raised(self, call: Call) -> None:
+        origin = self._origin_of_operands(call)
+        if origin and (call.run_again(cleaned) is not None or call.operator.is_decomposition):
+            self.refused = call.site, origin
+
+    def _adopt(self, stored: Stored, memory: Tensor) -> None:
+        role = Role.FAULT
+        if only_minus_inf(stored.values):
+            role = Role.POSSIBLE_MASK if stored.holder in ("batch", "parameter") else Role.MASK
+        self._shadow.label(memory, Origin(replace(stored, values=stored.values.detach().clone()), role))
+
+    def _read(self, tensor: Tensor, memory: Tensor) -> Parts:
+        values, place = floats(tensor), floats(memory)
+        if values is None or place is None or is_finite(values):
+            return {}
+        if not self._shadow.origins(place):
+            self._adopt(Stored("unknown", values), place)
+        return self._shadow.read(values, place)
+
+    def _carried_by(self, call: Call) -> dict[int, Parts]:
+        operands = [] if call.operator.name == "lift_fresh" else call.operands
+        return {
+            id(tensor): self._read(tensor, call.overwritten.get(id(tensor), tensor)) for tensor in operands
+        }
+
+    def _origin_of_operands(self, call: Call) -> Origin | None:
+        origins = (origin for parts in self._carried_by(call).values() for origin in parts)
+        return min(origins, key=Origin.rank, default=None)
+
+    def _recognise_masks(self, call: Call) -> None:
+        """A -inf that is used as a mask was meant, however it was made."""
+        is_added = call.operator.name == "add" and any(tensor.requires_grad for tensor in call.operands)
+        if call.site.backward or not (call.operator.reads_masks or is_added):
+            return
+        for values in map(floats, call.operands):
+            for origin in () if values is None else self._shadow.origins(values):
+                if origin.role is Role.POSSIBLE_MASK and (origin.from_zeros_and_ones or not is_added):
+                    origin.role = Role.MASK
+
+    def _hand_on(self, call: Call, spoiled: list[int]) -> None:
+        influence = Influence(call, self._carried_by(call))
+        for index in spoiled:
+            values = floats(call.outputs[index])
+            assert values is not None
+            inherited, new = influence.split(index, non_finite(values))
+            parts: Parts = {}
+            for origin, elements in inherited.items():
+                _note_use(origin, call.site)
+                for heir, share in self._heirs(origin, call, index, values, elements).items():
+                    add_part(parts, heir, share)
+            for kind, elements in () if new is None else by_kind(values, new):
+                add_part(parts, self._returning(call, kind) or newborn(call, index, kind, elements), elements)
+            self._shadow.write(values, parts)
+
+    def _heirs(self, origin: Origin, call: Call, index: int, values: Tensor, elements: Tensor) -> Parts:
+        """Decide whether the elements that an origin spoiled are still its doing, or this call's."""
+        operator = call.operator
+        keeps = operator.is_pointwise or operator.name in MOVES
+        mixes = not (keeps or operator.name in SELECTIONS or operator.reads_masks)
+        if origin.role is Role.FAULT or (origin.role is Role.POSSIBLE_MASK and not mixes):
+            return {origin: elements}
+        if origin.role is not Role.MASK and mixes:
+            if origin not in self._hardened:
+                self._hardened[origin] = replace(origin, role=Role.FAULT)
+            return {self._hardened[origin]: elements}
+        parts: Parts = {}
+        for kind, share in by_kind(values, elements):
+            if kind != "nan" and (keeps or origin.role is Role.LEAK):
+                add_part(parts, origin, share)
+            else:
+                birth = Birth(call.number, operator.name, call.site, index, share, origin)
+                parts[Origin(birth, Role.FAULT if kind == "nan" or mixes else Role.LEAK)] = share
+        return parts
+
+    def _note_exit(self, call: Call) -> None:
+        tensor = call.operands[0]
+        for origin, elements in self._read(tensor, tensor).items():
+            for kind, _ in by_kind(tensor, elements):
+                self._left_torch[kind == "nan"] = origin
+
+    def _returning(self, call: Call, kind: Kind) -> Origin | None:
+        """Recognise a value that left through `.item()` or NumPy, and now comes back."""
+        scalars = (value for value in (*call.args, *call.kwargs.values()) if isinstance(value, float))
+        if call.operator.name != "lift_fresh" and all(map(math.isfinite, scalars)):
+            return None
+        if kind == "nan":
+            return self._left_torch.get(True) or self._left_torch.get(False)
+        spelled_out = (
+            call.operator.name in FILLS and call.site.line and "inf" in (text_of(call.site.line) or "")
+        )
+        return None if spelled_out else self._left_torch.get(False)
+
+
+def _note_use(origin: Origin, site: Site) -> None:
+    journey = origin.journey
+    journey.first_use = journey.first_use or site
+    if site.backward:
+        journey.first_backward_use = journey.first_backward_use or site
+    elif site.module is not None:
+        journey.modules.add(site.module)
+
+
+def _converts_to_python(site: Site) -> bool:
+    # These conversions reach the dispatcher only as a `detach`, which autograd also calls for itself.
+    text = "" if site.backward or site.line is None else text_of(site.line) or ""
+    return any(word in text for word in ("numpy", "tolist", "array("))

@@ -1,0 +1,185 @@
+"""Run a step again from the state it started in, and see whether it fails."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.diagnosis.isolation import Isolation, module_paths
+from fastnan.diagnosis.operators import Operator
+from fastnan.diagnosis.sandbox import CollectiveInReplayError, Sandbox
+from fastnan.diagnosis.values import floats, is_finite, real
+from fastnan.nested import map_tensors, tensors_in
+from fastnan.torch_internals import as_plain_tensors, is_custom_function
+
+Step = Callable[[Any, Any], Any]
+Symptom = Literal["error", "loss", "gradient", "buffer", "huge_gradient"]
+_NOT_THE_STEPS_FAULT = (CollectiveInReplayError, torch.OutOfMemoryError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How a replay went wrong."""
+
+    symptom: Symptom
+    tensors: Sequence[Tensor] = ()  # the ones that show it
+    error: Exception | None = None
+
+
+class Observer(Protocol):
+    """Watches one replay."""
+
+    def start(self, batch: Any) -> None:
+        """Meet the copy of the batch that the step is about to get."""
+
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one operator, and return its result."""
+
+
+class Replayer:
+    """Replays one step any number of times, each from the state at its own creation."""
+
+    def __init__(
+        self, model: nn.Module, step: Step, batch: Any, also: Sequence[nn.Module] = (), thorough: bool = False
+    ) -> None:
+        self.batch = batch
+        self.paths = module_paths(model, also)
+        self._model, self._step, self._thorough = model, step, thorough
+        self._isolation = Isolation([model, *also], {tensor.device for tensor in tensors_in(batch)})
+        self._stands_in = False
+
+    def failure(self, batch: Any, *, backward: bool = True) -> Failure | None:
+        """Replay with this batch, unobserved."""
+        with self.replay(batch, backward=backward) as failure:
+            return failure and Failure(failure.symptom, error=failure.error)
+
+    @contextmanager
+    def replay(
+        self, batch: Any, observer: Observer | None = None, *, backward: bool = True
+    ) -> Iterator[Failure | None]:
+        """Replay, and hold the state that the step left until the block ends."""
+        while True:
+            sandbox = Sandbox(observer and observer.run)
+            with self._isolation.replaying(), ExitStack() as stack:
+                stack.callback(sandbox.undo)
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+                stand_ins = self._isolation.use_stand_ins() if self._stands_in else None
+                own_batch = _copy_batch(batch)
+                if observer:
+                    with torch.no_grad(), as_plain_tensors():
+                        observer.start(own_batch)
+                try:
+                    failure = self._attempt(own_batch, sandbox, stand_ins, backward)
+                except _NeedsStandIns:
+                    self._stands_in = True
+                    continue
+                with torch.no_grad(), as_plain_tensors():
+                    yield failure
+                return
+
+    def _attempt(
+        self, batch: Any, sandbox: Sandbox, stand_ins: list[nn.Parameter] | None, backward: bool
+    ) -> Failure | None:
+        try:
+            with sandbox:
+                losses = _losses(run_step(self._step, self._model, batch))
+            if bad := _failing(losses, is_finite):
+                return Failure("loss", bad)
+            gradients = self._gradients(losses, sandbox, stand_ins) if backward else []
+        except (*_NOT_THE_STEPS_FAULT, _NeedsStandIns):
+            raise
+        except Exception as error:
+            return Failure("error", error=error)
+        if bad := _failing(gradients, is_finite):
+            return Failure("gradient", bad)
+        if self._thorough:
+            changes = list(self._isolation.snapshot.float_buffers())
+            sound = [c.now for c in changes if c.before is None or not _failing([c.before], is_finite)]
+            if bad := _failing(sound, is_finite):
+                return Failure("buffer", bad)
+            if bad := _failing(gradients, _has_finite_square):
+                return Failure("huge_gradient", bad)
+        return None
+
+    def _gradients(
+        self, losses: list[Tensor], sandbox: Sandbox, stand_ins: list[nn.Parameter] | None
+    ) -> list[Tensor]:
+        losses = [loss for loss in losses if loss.requires_grad]
+        nodes = _graph(losses)
+        # A Function may call backward() itself, as reentrant checkpoints do, and that feeds the real weights.
+        if stand_ins is None and any(map(is_custom_function, nodes)):
+            raise _NeedsStandIns
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        own = set(self._isolation.parameters)
+        weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) or leaf in own]
+        with ExitStack() as stack:
+            for kind in {"cpu", *(device.type for device in self._isolation.devices)}:
+                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            stack.enter_context(sandbox)
+            if stand_ins is None:
+                found = torch.autograd.grad(losses, weights, allow_unused=True) if weights else ()
+                return [gradient for gradient in found if gradient is not None]
+            for leaf in leaves:
+                stack.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+            torch.autograd.backward(losses)
+            return [
+                weight.grad for weight in dict.fromkeys([*stand_ins, *weights]) if weight.grad is not None
+            ]
+
+
+class _NeedsStandIns(Exception):
+    """The replay must start again, with stand-ins for the weights."""
+
+
+def run_step(step: Step, model: nn.Module, batch: Any) -> Any:
+    """Call the step. Frames outside this one only led here, and are never blamed."""
+    return step(model, batch)
+
+
+def _copy_batch(batch: Any) -> Any:
+    # A tensor that is both input and target stays one tensor.
+    copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)}
+    return map_tensors(lambda tensor: copies[id(tensor)].requires_grad_(tensor.requires_grad), batch)
+
+
+def _losses(result: Any) -> list[Tensor]:
+    named = dict(result) if isinstance(result, Mapping) else {None: result}
+    for name, loss in named.items():
+        is_number = name is not None and isinstance(loss, int | float)
+        if not is_number and not (isinstance(loss, Tensor) and loss.numel() == 1):
+            what = (
+                f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            where = "" if name is None else f" for {name!r}"
+            raise TypeError(f"step must return a scalar loss or a dict of them, but returned {what}{where}")
+    if not named:
+        raise TypeError("step must return a scalar loss or a dict of them, but returned an empty dict")
+    return [loss if isinstance(loss, Tensor) else torch.tensor(loss) for loss in named.values()]
+
+
+def _failing(tensors: Sequence[Tensor], is_sound: Callable[[Tensor], bool]) -> list[Tensor]:
+    with torch.no_grad(), as_plain_tensors():
+        return [tensor for tensor in tensors if not is_sound(tensor)]
+
+
+def _has_finite_square(gradient: Tensor) -> bool:
+    values = floats(gradient)
+    return values is None or math.isfinite(real(values).float().square().sum().item())
+
+
+def _graph(losses: list[Tensor]) -> list[Any]:
+    nodes = list(dict.fromkeys(torch.autograd.graph.get_gradient_edge(loss).node for loss in losses))
+    seen = set(nodes)
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes

@@ -1,0 +1,107 @@
+"""Find the rows at fault, by experiment.
+
+Suspects are overwritten with healthy rows rather than removed. The batch keeps its shape, so dropout draws
+the same numbers and tensors that the step holds, such as a recurrent state, still fit.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from fastnan.diagnosis.layout import Layout
+from fastnan.diagnosis.replay import Replayer, Symptom
+
+Rows = tuple[int, ...]
+
+# A forward pass costs about a third of a step.
+_FORWARD_TRIALS, _FULL_TRIALS = 48, 20
+_MAX_GUESSES = 5
+_DONOR_TRIALS_PER_SIZE = 3
+
+
+def marked(elements: Tensor) -> Rows:
+    """List the rows with a marked element, given rows first."""
+    return tuple(elements.reshape(len(elements), -1).any(1).nonzero().flatten().tolist())
+
+
+def guesses_from(elements: Tensor, size: int) -> Iterator[Rows]:
+    """Read marked elements as rows, in each way that the tensor's shape allows."""
+    if not size:
+        return
+    along = [marked(elements.movedim(axis, 0)) for axis in range(elements.ndim)]
+    if elements.shape[:2] == (size, size):  # pairs of rows, perhaps
+        yield tuple(sorted({*along[0], *along[1]}))
+    yield from (found for found, length in zip(along, elements.shape, strict=True) if length == size)
+    for found, length in zip(along[:2], elements.shape, strict=False):
+        if length > size and length % size == 0:  # flattened, with the batch outside or inside
+            yield tuple(sorted({index // (length // size) for index in found}))
+            yield tuple(sorted({index % size for index in found}))
+
+
+class RowSearch:
+    """A bounded series of replays with some rows overwritten."""
+
+    def __init__(self, replayer: Replayer, layout: Layout, symptom: Symptom) -> None:
+        self._replayer, self._layout = replayer, layout
+        self._backward = symptom in ("gradient", "huge_gradient")
+        self._trials_left = _FULL_TRIALS if self._backward else _FORWARD_TRIALS
+        self._all = tuple(range(layout.size))
+        self._blend = False
+
+    def find(self, guesses: Sequence[Rows]) -> Rows | None:
+        """Return the rows without which the step is finite, or None if no such rows were found."""
+        guesses = [guess for guess in dict.fromkeys(guesses) if 0 < len(guess) < len(self._all)]
+        for self._blend in (False, True):
+            for suspects in guesses[:_MAX_GUESSES]:
+                donors = _without(self._all, suspects)
+                if self._passes(suspects, donors):
+                    # Rows that only fail together, such as two equal ones, are all at fault.
+                    return self._guilty(suspects, donors) or suspects
+        self._blend = False
+        return self._search()
+
+    def _search(self) -> Rows | None:
+        donors = next(
+            (rows for rows in self._samples() if self._passes(_without(self._all, rows), rows)), None
+        )
+        guilty = donors and self._guilty(_without(self._all, donors), donors)
+        if not donors or not guilty:
+            return None
+        # Where the batch as a whole lacks something, copying the one row that has it cures it too.
+        # Rows are at fault only if it does not matter which healthy row replaces them.
+        others = _without(self._all, guilty)
+        return guilty if all(self._passes(guilty, [row]) for row in {others[0], others[-1]}) else None
+
+    def _samples(self) -> Iterator[Rows]:
+        """Yield ever smaller parts of the batch, in the hope of one without a bad row."""
+        total = len(self._all)
+        for length in sorted({total // 2, total // 4, total // 16, 1} - {0, total}, reverse=True):
+            starts = range(0, total - length + 1, max(length, total // _DONOR_TRIALS_PER_SIZE))
+            yield from (self._all[start : start + length] for start in starts[:_DONOR_TRIALS_PER_SIZE])
+
+    def _guilty(self, suspects: Rows, donors: Rows) -> Rows:
+        """Of suspects that fail together, return those that fail alone. Untested ones stay suspect."""
+        if len(suspects) == 1:
+            return suspects
+        half = len(suspects) // 2
+        # Halving takes twice the trials where most are guilty, so few suspects are tried one by one.
+        few = len(suspects) <= min(self._trials_left - 2, 16)
+        groups = [(row,) for row in suspects] if few else [suspects[:half], suspects[half:]]
+        guilty: list[int] = []
+        for group in groups:
+            if self._trials_left <= 2:
+                guilty += group
+            elif not self._passes(_without(self._all, (*donors, *group)), donors):
+                guilty += self._guilty(group, donors)
+        return tuple(guilty)
+
+    def _passes(self, replaced: Rows, donors: Sequence[int]) -> bool:
+        if self._trials_left <= 0:
+            return False
+        self._trials_left -= 1
+        batch = self._layout.overwritten(replaced, donors, self._blend)
+        return self._replayer.failure(batch, backward=self._backward) is None
+
+
+def _without(rows: Rows, left_out: Sequence[int]) -> Rows:
+    return tuple(sorted(set(rows) - set(left_out)))

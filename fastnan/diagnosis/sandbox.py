@@ -1,0 +1,61 @@
+"""The dispatch mode under which every replay runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import UntypedStorage
+
+from fastnan.diagnosis.operators import Operator, describe, tensors_among
+from fastnan.diagnosis.values import dense
+from fastnan.torch_internals import DispatchMode, as_plain_tensors, storage_id
+
+Runner = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class CollectiveInReplayError(RuntimeError):
+    """The step tried to talk to other ranks, which are not replaying."""
+
+
+class Sandbox(DispatchMode):
+    """Refuses collectives, and can undo every write to memory that is older than itself.
+
+    That protects weights, and tensors that only the step can reach, without copying the ones left alone.
+    """
+
+    def __init__(self, runner: Runner | None = None) -> None:
+        super().__init__()
+        self._runner = runner
+        self._free_to_write: set[int] = set()
+        self._originals: list[tuple[UntypedStorage, UntypedStorage]] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        operator, kwargs = describe(func), kwargs or {}
+        if operator.is_collective:
+            raise CollectiveInReplayError(
+                f"the step calls the collective {operator.name}, which one rank cannot replay alone: "
+                "the other ranks would never join it"
+            )
+        with as_plain_tensors():
+            if operator.writes and not operator.is_view:
+                self._keep_originals(operator, args, kwargs)
+            result = func(*args, **kwargs) if self._runner is None else self._runner(operator, args, kwargs)
+            # What `lift_fresh` returns may be the memory of a NumPy array.
+            if not operator.is_view and operator.name != "lift_fresh":
+                made = map(dense, tensors_among([result]))
+                self._free_to_write.update(storage_id(values) for values in made if values is not None)
+        return result
+
+    def _keep_originals(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for values in map(dense, operator.written(args, kwargs)):
+            if values is not None and storage_id(values) not in self._free_to_write:
+                self._free_to_write.add(storage_id(values))
+                self._originals.append((values.untyped_storage(), values.untyped_storage().clone()))
+
+    def undo(self) -> None:
+        """Put back what was overwritten."""
+        while self._originals:
+            storage, original = self._originals.pop()
+            if storage.nbytes() == original.nbytes():
+                storage.copy_(original)

@@ -1,0 +1,127 @@
+"""Find the source line and the module behind each operator, those of the backward pass included."""
+
+import inspect
+from bisect import bisect_right
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from types import CodeType
+from typing import Any
+
+import torch.utils.checkpoint
+from torch import nn
+
+from fastnan.diagnosis.replay import run_step
+from fastnan.diagnosis.source import Line, Owner, owner
+from fastnan.torch_internals import (
+    BACKWARD_CODE,
+    MODULE_CALL_CODE,
+    forward_code,
+    is_custom_function,
+    newest_node_number,
+    node_number,
+    running_node,
+)
+
+_FUNCTIONAL_FILES = (nn.functional.__file__, torch.functional.__file__)
+# What users call the operators that torch runs for them.
+_SPOKEN_NAMES = {
+    "addmm": "linear",
+    "mm": "matmul",
+    "bmm": "matmul",
+    "to_copy": "cast",
+    "lift_fresh": "tensor",
+    "scalar_tensor": "tensor",
+    "linalg_vector_norm": "norm",
+    "linalg_inv_ex": "inverse",
+    "linalg_cholesky_ex": "cholesky",
+    "linalg_solve_ex": "solve",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an operator ran. In the backward pass, where its forward operator did."""
+
+    op: str
+    lines: tuple[Line, ...] = ()  # innermost first, frameworks left out
+    module: nn.Module | None = None
+    backward: bool = False
+    forward_call: int | None = None  # the number of the call that is being differentiated
+    backward_line: Line | None = None  # in a custom Function's own `backward`
+
+    @property
+    def line(self) -> Line | None:
+        """The line to blame."""
+        return self.lines[0] if self.lines else None
+
+
+@dataclass
+class _Stack:
+    """The frames from an operator out to the step, or to the start of the running backward pass."""
+
+    lines: list[Line] = field(default_factory=list)
+    module: nn.Module | None = None
+    function: str | None = None  # the function of torch.nn.functional that the innermost line called
+    # For each function that may be a custom Function's `forward`, the number of lines in it or below it.
+    depths: dict[CodeType | None, int] = field(default_factory=dict)
+    in_checkpoint: bool = False
+
+
+class SiteFinder:
+    """Remembers where each autograd node was made. Anomaly mode does too, but far more slowly."""
+
+    def __init__(self, modules: Container[nn.Module]) -> None:
+        self._modules = modules
+        self._numbers: list[int] = []
+        self._makers: list[tuple[Site, _Stack]] = []
+
+    def locate(self, op: str, call: int) -> Site:
+        """Find the site of the operator that is about to run."""
+        stack, node = self._read_stack(), running_node()
+        op = stack.function or _SPOKEN_NAMES.get(op, op.removeprefix("linalg_"))
+        site = Site(op, tuple(stack.lines), stack.module)
+        if node is not None:
+            maker = self._maker_of(node)
+            if stack.in_checkpoint:  # the forward pass, run again
+                site = Site(op, site.lines + maker.lines, stack.module or maker.module)
+            elif is_custom_function(node):
+                name = node.name().removesuffix("Backward")
+                site = Site(name, maker.lines, maker.module, True, backward_line=site.line)
+            elif stack.lines:  # a gradient hook
+                site = Site("a gradient hook", site.lines, maker.module, True)
+            else:
+                site = maker
+        newest = newest_node_number()
+        if not self._numbers or newest > self._numbers[-1]:
+            self._numbers.append(newest)
+            maker = site if site.backward else replace(site, backward=True, forward_call=call)
+            self._makers.append((maker, stack))
+        return site
+
+    def _maker_of(self, node: Any) -> Site:
+        # An in-place operator on a view makes a further node after it has run, hence the search.
+        index = bisect_right(self._numbers, node_number(node)) - 1
+        if index < 0:
+            return Site("an earlier step", backward=True)
+        site, stack = self._makers[index]
+        # A custom Function's node is first seen from inside its `forward`, but was made by `apply`.
+        depth = stack.depths.get(forward_code(node), 0)
+        return replace(site, lines=site.lines[depth:]) if depth else site
+
+    def _read_stack(self) -> _Stack:
+        stack, frame = _Stack(), inspect.currentframe()
+        while frame and (code := frame.f_code) is not run_step.__code__ and code is not BACKWARD_CODE:
+            file = code.co_filename
+            if owner(file) is not Owner.FRAMEWORK:
+                stack.lines.append(Line(file, frame.f_lineno))
+                stack.depths[code] = len(stack.lines)
+            elif code is MODULE_CALL_CODE:
+                if stack.module is None and (module := frame.f_locals["self"]) in self._modules:
+                    stack.module = module
+            elif file == torch.utils.checkpoint.__file__:
+                stack.in_checkpoint = True
+                stack.depths[code] = len(stack.lines)
+            elif file in _FUNCTIONAL_FILES and not stack.lines and not code.co_name.startswith("_"):
+                stack.function = code.co_name
+            frame = frame.f_back
+        return stack

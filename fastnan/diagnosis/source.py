@@ -1,0 +1,80 @@
+"""Whose code a file is, and what its lines say."""
+
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fastnan.diagnosis.record import Mention
+
+_FRAMEWORKS = ("torch", "fastai", "fastcore", "fasttransform", "plum", "fastnan")
+_PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+_DEMO = str(Path(__file__).parents[1] / "demo")
+_CONTEXT_LINES = 3
+
+
+class Owner(Enum):
+    """Who wrote a file, which decides whether its lines are blamed."""
+
+    FRAMEWORK = auto()
+    LIBRARY = auto()
+    USER = auto()
+
+
+class Line(NamedTuple):
+    """A line of source."""
+
+    file: str
+    number: int
+
+
+def _framework_folders() -> tuple[str, ...]:
+    # A package that was never imported has no frames.
+    packages = (sys.modules.get(name) for name in _FRAMEWORKS)
+    return tuple(
+        os.path.join(folder, "") for package in packages for folder in getattr(package, "__path__", ())
+    )
+
+
+@cache
+def owner(file: str) -> Owner:
+    """Tell whose file this is."""
+    if file.startswith(_DEMO):
+        return Owner.USER
+    if file.startswith((*_framework_folders(), "<frozen ", "<eval_with_key>")):
+        return Owner.FRAMEWORK
+    if _PACKAGE_FOLDERS.intersection(Path(file).parts):
+        return Owner.LIBRARY
+    return Owner.FRAMEWORK if Path(file).is_relative_to(sysconfig.get_path("stdlib")) else Owner.USER
+
+
+def cell_name(file: str) -> str | None:
+    """Name the notebook cell that IPython compiled under this file name."""
+    if match := re.fullmatch(r"<ipython-input-(\d+)-\w+>", file):
+        return f"cell In[{match[1]}]"
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    named = shell and shell.compile.format_code_name(file)
+    return f"cell {named[1]}" if named else None
+
+
+def text_of(line: Line) -> str | None:
+    """Return a line's text, if its source can be found."""
+    return linecache.getline(*line).strip() or None
+
+
+def context_of(line: Line) -> tuple[int | None, tuple[str, ...]]:
+    """Return the lines around one, after the number of the first."""
+    first = max(1, line.number - _CONTEXT_LINES)
+    lines = linecache.getlines(line.file)[first - 1 : line.number + _CONTEXT_LINES]
+    return first if lines else None, tuple(text.rstrip() for text in lines)
+
+
+def mention(label: str, line: Line) -> Mention:
+    """Record a line that belongs to the story, but is not the one to blame."""
+    return Mention(label, line.file, line.number, text_of(line), cell_name(line.file))

@@ -1,0 +1,100 @@
+"""Look at a tensor's values, whatever its layout or dtype. Call these with subclasses bypassed."""
+
+import cmath
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from fastnan.diagnosis.record import Operand
+from fastnan.torch_internals import has_own_memory, sparse_values
+
+Kind = Literal["nan", "+inf", "-inf"]
+
+
+def dense(tensor: Tensor) -> Tensor | None:
+    """Return the dense tensor that holds the values, or None where there is none to read."""
+    if is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or tensor.is_quantized:
+        return None
+    if not has_own_memory(tensor):
+        return None
+    return tensor if tensor.layout is torch.strided else sparse_values(tensor)
+
+
+def floats(value: Any) -> Tensor | None:
+    """Return the dense values of a floating-point or complex tensor, or None for anything else."""
+    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+        return None
+    # Eight-bit floats have almost no kernels.
+    return dense(value) if value.element_size() > 1 else None
+
+
+def real(tensor: Tensor) -> Tensor:
+    """Return values that can be ordered: a complex tensor's magnitudes."""
+    return tensor.abs() if tensor.is_complex() else tensor
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Tell whether a tensor holds no NaN and no infinity."""
+    values = floats(tensor)
+    # A sum is the fastest pass, and can only err towards alarm.
+    if values is None or cmath.isfinite(values.sum().item()):
+        return True
+    if values.is_complex():
+        return bool(values.isfinite().all())
+    return math.isfinite(values.amax().item()) and math.isfinite(values.amin().item())
+
+
+def non_finite(values: Tensor) -> Tensor:
+    """Mark the non-finite elements."""
+    # Several times faster than `isfinite`, which makes four passes.
+    return (values * 0).bool()
+
+
+def by_kind(values: Tensor, among: Tensor) -> Iterator[tuple[Kind, Tensor]]:
+    """Split the marked non-finite elements into NaNs and the two infinities."""
+    nan = values.isnan()
+    negative = ~nan & (values.real < 0)
+    kinds: dict[Kind, Tensor] = {"nan": nan, "+inf": ~(nan | negative), "-inf": negative}
+    for kind, elements in kinds.items():
+        if (chosen := elements & among).any():
+            yield kind, chosen
+
+
+def only_minus_inf(values: Tensor) -> bool:
+    """Tell whether every non-finite element is -inf, as in a mask."""
+    return not values.is_complex() and bool(values.amax() < math.inf)
+
+
+def magnitude(tensor: Tensor) -> float:
+    """Return the largest finite absolute value."""
+    values = floats(tensor)
+    if values is None or not values.numel():
+        return 0.0
+    values = real(values)
+    if not is_finite(values):
+        values = values.nan_to_num(0.0, 0.0, 0.0)
+    return float(max(values.amax().item(), -values.amin().item()))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Name a dtype without the `torch.` before it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def summarise(tensor: Tensor) -> Operand:
+    """Describe a tensor without keeping it."""
+    shape, dtype = () if tensor.is_nested else tuple(tensor.shape), dtype_name(tensor.dtype)
+    values = dense(tensor)
+    if values is None:
+        return Operand(shape, dtype, None, None, 0, 0)
+    values = real(values) if floats(values) is not None else values.cpu().double()
+    nan_count = inf_count = 0
+    if not is_finite(values):
+        nan_count, inf_count = int(values.isnan().count_nonzero()), int(values.isinf().count_nonzero())
+        values = values[values.isfinite()]
+    low, high = (values.amin().item(), values.amax().item()) if values.numel() else (None, None)
+    return Operand(shape, dtype, low, high, nan_count, inf_count)
