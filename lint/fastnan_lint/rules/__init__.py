@@ -1,8 +1,45 @@
 """The rules, one to a file."""
 
 from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.anomaly_mode import anomaly_mode
+from fastnan_lint.rules.empty_mean import empty_mean
+from fastnan_lint.rules.float16_overflow import float16_overflow
+from fastnan_lint.rules.inf_times_mask import inf_times_mask
+from fastnan_lint.rules.inverse_trig_domain import inverse_trig_domain
+from fastnan_lint.rules.log_of_softmax import log_of_softmax
+from fastnan_lint.rules.masked_softmax import masked_softmax
+from fastnan_lint.rules.misplaced_eps import misplaced_eps
+from fastnan_lint.rules.nan_comparison import nan_comparison
 from fastnan_lint.rules.rule import Rule
+from fastnan_lint.rules.std_of_one import std_of_one
+from fastnan_lint.rules.unguarded_division import unguarded_division
+from fastnan_lint.rules.unguarded_log import unguarded_log
+from fastnan_lint.rules.unguarded_power import unguarded_power
+from fastnan_lint.rules.unguarded_sqrt import unguarded_sqrt
+from fastnan_lint.rules.unsafe_where_branch import unsafe_where_branch
+from fastnan_lint.rules.unstable_exp import unstable_exp
+from fastnan_lint.rules.vanishing_eps import vanishing_eps
 
-__all__ = ["RULES", "Rule"]
+__all__ = ["BY_PRECEDENCE", "RULES", "Rule"]
 
-RULES: dict[Code, Rule] = {}
+# One fault gives one finding, from the first of these rules that reports it.
+BY_PRECEDENCE = (
+    anomaly_mode,
+    nan_comparison,
+    unsafe_where_branch,
+    vanishing_eps,
+    unstable_exp,
+    misplaced_eps,
+    log_of_softmax,
+    inf_times_mask,
+    unguarded_log,
+    unguarded_division,
+    unguarded_sqrt,
+    unguarded_power,
+    inverse_trig_domain,
+    float16_overflow,
+    std_of_one,
+    masked_softmax,
+    empty_mean,
+)
+RULES: dict[Code, Rule] = {rule.code: rule for rule in sorted(BY_PRECEDENCE, key=lambda rule: rule.code)}

@@ -1,0 +1,218 @@
+"""Reading names, attributes and elements."""
+
+from __future__ import annotations
+
+import math
+
+import libcst as cst
+
+from fastnan_lint.analysis import conventions
+from fastnan_lint.analysis.applying import apply, some_of, where_it
+from fastnan_lint.analysis.functions import follow, instance_attribute
+from fastnan_lint.analysis.interpreter import Interpreter
+from fastnan_lint.analysis.interval import NON_NEGATIVE, between
+from fastnan_lint.analysis.objects import Class, Imported, Instance, Items, Method, holding
+from fastnan_lint.analysis.precision import FLOAT16_MAX, FLOAT32_MAX
+from fastnan_lint.analysis.value import (
+    NONE,
+    NOT_A_NUMBER,
+    UNKNOWN,
+    Evidence,
+    Kind,
+    Source,
+    Step,
+    Value,
+    scalar,
+)
+
+# What these names mean where no import shows it: after a star import, or in a fragment of a notebook.
+CUSTOMARY = {"torch": "torch", "F": "torch.nn.functional", "nn": "torch.nn", "np": "numpy", "math": "math"}
+_CONSTANTS = {"pi": math.pi, "e": math.e, "tau": math.tau, "nan": math.nan, "inf": math.inf}
+_CONSTANTS |= {"infty": math.inf, "infinity": math.inf, "ninf": -math.inf, "pinf": math.inf}
+_DTYPE_LIMITS = {
+    "finfo.max": scalar(between(FLOAT16_MAX, FLOAT32_MAX)),
+    "finfo.min": scalar(between(-FLOAT32_MAX, -FLOAT16_MAX)),
+}
+_SAME_NUMBERS = frozenset({"T", "mT", "H", "mH", "values", "data"})
+FULL_SLICE = holding(slice(None))
+_PARTIAL_SLICE = holding(slice(0))
+
+
+def read_name(run: Interpreter, node: cst.Name) -> Value:
+    name = node.value
+    scope = run.frame.scope.owner_of(name)
+    if scope is not None:
+        value = run.state.slots.get((scope, name))
+        return run.unknown() if value is None else run.state.refine(value)
+    if name == "None":
+        return NONE
+    if name in ("True", "False"):
+        return run.constant(name == "True", node)
+    if name in CUSTOMARY:
+        run.note_import(CUSTOMARY[name])
+    return imported(run, CUSTOMARY.get(name, f"builtins.{name}"), node)
+
+
+def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
+    """Return the value of a name from another file: a well-known constant, or else a setting."""
+    module, _, name = dotted.rpartition(".")
+    if module in ("math", "numpy", "torch") and name.lower() in _CONSTANTS:
+        return run.constant(_CONSTANTS[name.lower()], node)
+    if module == "finfo":
+        return run.unknown(_DTYPE_LIMITS.get(dotted, conventions.EPS))
+    value = conventions.by_name(name) or conventions.SETTING
+    return run.state.refine(value._replace(key=run.state.key(dotted), ref=Imported(dotted)))
+
+
+def read_attribute(run: Interpreter, node: cst.Attribute) -> Value:
+    return attribute_of(run, run.evaluate(node.value), node)
+
+
+def attribute_of(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
+    name, state, ref = node.attr.value, run.state, base.ref
+    if isinstance(ref, Imported):
+        return imported(run, f"{ref.dotted}.{name}", node)
+    key = state.key(".", base.key, name)
+    value = state.slots.get(key)
+    if value is None and isinstance(ref, Instance):
+        value = instance_attribute(run, base, ref.of, name)
+        if value is not None and isinstance(value.ref, Method) and value.ref.function.is_property:
+            return follow(run, value.ref.function, [base], {})
+    elif value is None and isinstance(ref, Class):
+        value = next((cls.members[name] for cls in ref.lineage() if name in cls.members), None)
+    elif value is None and base.kind is not Kind.OTHER:
+        value = _array_attribute(run, base, node)
+    if value is None:
+        value = _undefined_attribute(base, node)._replace(key=key)
+    return state.refine(value)
+
+
+def _array_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Value | None:
+    name = node.attr.value
+    if name == "shape":
+        return shape_of(run, base, node)
+    if name == "size" and base.is_array:
+        return size_of(run, base, node)
+    if name == "dtype":
+        return holding(Imported(f"torch.{base.dtype or 'dtype'}"))
+    if name in ("real", "imag"):
+        return some_of(run, as_array(run, base), run.state.key(name, base.key))
+    if name in _SAME_NUMBERS and (base.is_array or name not in ("values", "data")):
+        return as_array(run, base)._replace(grad=base.grad and name != "data")
+    return base._replace(grad=False) if name == "data" else None
+
+
+def _undefined_attribute(base: Value, node: cst.Attribute) -> Value:
+    name = node.attr.value
+    if name == "variance" and base.source is Source.DATA:  # of a distribution
+        return Value(Kind.TENSOR, NON_NEGATIVE, grad=base.grad, zero=Evidence("a variance", node))
+    return conventions.by_name(name) or (
+        UNKNOWN._replace(grad=base.grad) if base.source is Source.DATA else conventions.SETTING
+    )
+
+
+def as_array(run: Interpreter, value: Value, kind: Kind | None = None) -> Value:
+    """Note that `value` was used as only a tensor or an array can be."""
+    if value.kind is not Kind.UNKNOWN or not value.key:
+        return value
+    run.state.kinds[value.key] = kind or (Kind.ARRAY if run.ambient == "numpy" else Kind.TENSOR)
+    return run.state.refine(value)
+
+
+def size_of(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:
+    if value.kind is Kind.OTHER:
+        return run.unknown(conventions.SIZE)
+    return apply(run, Step("size", node, run.place, [value]))
+
+
+def shape_of(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:
+    sizes = [size_of(run, as_array(run, value), node), conventions.SIZE]
+    return holding(Items(sizes, repeated=True))
+
+
+def read_index(run: Interpreter, node: cst.Subscript) -> Value:
+    """Return what stands between the brackets. Several parts come as a tuple."""
+    parts = []
+    for element in node.slice:
+        part = element.slice
+        if isinstance(part, cst.Slice):
+            ends = [end and run.evaluate(end).key for end in (part.lower, part.upper, part.step)]
+            key = run.state.key(":", *ends)
+            parts.append((_PARTIAL_SLICE if any(ends) else FULL_SLICE)._replace(key=key))
+        elif isinstance(part, cst.Index):
+            parts.append(run.evaluate(part.value))
+    if len(parts) == 1:
+        return parts[0]
+    return holding(Items(parts))._replace(key=run.state.key(",", *[part.key for part in parts]))
+
+
+def index_parts(index: Value) -> list[Value]:
+    return list(index.ref.values) if isinstance(index.ref, Items) else [index]
+
+
+def takes_everything(index: Value) -> bool:
+    """Tell `[:]`, `[..., None]` and the like."""
+    return all(part.ref is FULL_SLICE.ref or part.ref is NONE.ref for part in index_parts(index))
+
+
+def mask_in(index: Value) -> Value | None:
+    """Return the part of an index that selects by a condition."""
+    for part in index_parts(index):
+        if part.dtype == "bool" and part.kind is not Kind.SCALAR:
+            return part
+        if (positions := part.made_by("nonzero")) is not None:
+            return positions.args[0]
+    return None
+
+
+def read_subscript(run: Interpreter, node: cst.Subscript) -> Value:
+    return element_of(run, run.evaluate(node.value), read_index(run, node), node)
+
+
+def element_of(run: Interpreter, base: Value, index: Value, node: cst.CSTNode) -> Value:
+    state = run.state
+    if isinstance(base.ref, Items):
+        return base if isinstance(index.ref, slice) else member(run, base.ref, index.range.constant)
+    key = state.key("[]", base.key, index.key)
+    if key in state.slots:
+        return state.refine(state.slots[key])
+    if base.kind is Kind.OTHER:
+        return run.unknown(conventions.SETTING)
+    if isinstance(index.ref, str) and base.kind is not Kind.SCALAR:
+        entry = conventions.by_name(index.ref) or Value(source=base.source, grad=base.grad)
+        return state.refine(entry._replace(key=key))
+    if isinstance(index.ref, Items) and run.ambient:
+        base = as_array(run, base)
+    if takes_everything(index):
+        return base
+    mask = mask_in(index)
+    return some_of(run, base, key) if mask is None else selected(run, base, mask, node)
+
+
+def selected(run: Interpreter, base: Value, mask: Value, node: cst.CSTNode) -> Value:
+    """Return the elements of `base` where `mask` holds. There may be none."""
+    base = as_array(run, base)
+    run.record(Step("index", node, run.place, [base, mask]), base)
+    kept = where_it(run, base, mask, True)._replace(selection=mask.key)
+    return some_of(run, kept, run.state.key("[]", base.key, mask.key))
+
+
+def member(run: Interpreter, items: Items, position: float | None) -> Value:
+    """Return the member of a tuple or list at `position`, or any member for None."""
+    values = items.values
+    if not values:
+        return run.unknown()
+    if items.repeated:
+        return run.state.refine(values[0]) if position == 0 and len(values) > 1 else run.unknown(values[-1])
+    if position is not None and -len(values) <= position < len(values):
+        return run.state.refine(values[int(position)])
+    return run.unknown(items.any_one)
+
+
+def any_element(run: Interpreter, iterable: Value) -> Value:
+    """Return what a loop over `iterable` binds."""
+    if isinstance(iterable.ref, Items):
+        return member(run, iterable.ref, None)
+    if iterable.kind is Kind.OTHER:
+        return run.unknown(conventions.SETTING if iterable.ref is None else UNKNOWN)
+    return some_of(run, iterable, run.state.fresh(NOT_A_NUMBER).key)

@@ -1,0 +1,82 @@
+"""Running a table operation on the interpreter's state."""
+
+from __future__ import annotations
+
+from fastnan_lint.analysis.interpreter import Interpreter
+from fastnan_lint.analysis.interval import NONZERO, UNIT, meet
+from fastnan_lint.analysis.narrowing import TOTALS, facts_if, nonzero_count_key, size_key
+from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, TABLE
+from fastnan_lint.analysis.precision import round_number, round_range
+from fastnan_lint.analysis.state import Facts
+from fastnan_lint.analysis.value import Kind, Source, Step, Value
+
+_UNREPEATABLE = CREATIONS | {"linear", "dropout"}  # equal operands do not give equal results
+
+
+def apply(run: Interpreter, step: Step) -> Value:
+    """Return the result of a step whose name is in the table."""
+    state, entry = run.state, TABLE[step.name]
+    operands = step.args[: entry.operands]
+    if len(operands) < entry.operands or any(operand.kind is Kind.OTHER for operand in operands):
+        return run.unknown()
+    if step.name == "where":
+        mask, chosen, other = operands
+        step.args = (mask, where_it(run, chosen, mask, True), where_it(run, other, mask, False))
+    elif step.name == "masked_fill":
+        target, mask, fill = operands
+        step.args = (where_it(run, target, mask, False), mask, fill)
+
+    result = entry.transfer(step)
+    if step.name in _UNREPEATABLE:
+        result = state.fresh(result)
+    elif step.name == "size":
+        result = result._replace(key=size_key(operands[0], state))
+    else:
+        keywords = [(name, value.key) for name, value in step.keywords.items()]
+        result = result._replace(key=state.key(step.name, *[value.key for value in step.args], *keywords))
+    if result.grad and not run.frame.grad_enabled:
+        result = result._replace(grad=False)
+    if step.name in REDUCTIONS:
+        step.count = state.facts.get(size_key(operands[0], state))
+        if step.name in TOTALS and nonzero_count_key(operands[0].key, state) in state.facts:
+            result = result.within(NONZERO)
+    return run.record(step, state.refine(result))
+
+
+def where_it(run: Interpreter, value: Value, mask: Value, truth: bool) -> Value:
+    """Return `value` as it is in the places where `mask` has the given truth."""
+    facts = facts_if(mask, truth, run.state)
+    return _narrowed(value, facts, depth=2)
+
+
+def _narrowed(value: Value, facts: Facts, depth: int) -> Value:
+    if value.key in facts:
+        return value.within(facts[value.key])
+    step = value.made_by("abs", "sqrt", "pow", "sign")
+    if step is not None and depth and value.range.zero:  # these are 0 only where their operand is
+        return value if _narrowed(step.args[0], facts, depth - 1).range.zero else value.within(NONZERO)
+    return value
+
+
+def cast(run: Interpreter, step: Step, dtype: str | None) -> Value:
+    """Return the first operand as another dtype. It keeps its key, so tests of one hold for the other."""
+    value = step.args[0]
+    if value.dtype == "bool" or dtype == "bool":
+        zero = value.zero or (step.evidence("a mask") if value.source is Source.DATA else None)
+        bounds = (meet(value.range, UNIT) if value.dtype == "bool" else None) or UNIT
+        return value._replace(dtype=dtype, range=bounds, zero=zero if bounds.zero else None, grad=False)
+    if dtype == "int":
+        return value._replace(dtype=dtype, grad=False)
+    if dtype == "float16":
+        step.name = "half"
+        run.record(step, value)
+    if value.margin and not round_number(value.margin, dtype):
+        value = value._replace(margin=0.0, lost_eps=step.evidence(f"eps rounded away in {dtype}"))
+    return value._replace(dtype=dtype, range=round_range(value.range, dtype))
+
+
+def some_of(run: Interpreter, value: Value, key: int) -> Value:
+    """Return some elements of `value`."""
+    if value.source is Source.FIXED:  # such as `torch.arange(n)[1:]`, which leaves its 0 behind
+        value = value._replace(zero=None)
+    return run.state.refine(value._replace(key=key, ref=None))

@@ -1,0 +1,99 @@
+"""Writing to names, attributes and elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import libcst as cst
+
+from fastnan_lint.analysis import conventions
+from fastnan_lint.analysis.access import any_element, mask_in, member, read_index, takes_everything
+from fastnan_lint.analysis.applying import apply, some_of
+from fastnan_lint.analysis.interpreter import Interpreter
+from fastnan_lint.analysis.interval import ANY
+from fastnan_lint.analysis.objects import Instance, Items, holding
+from fastnan_lint.analysis.value import Kind, Step, Value, join
+
+# A write to what these return is a write to their receiver.
+_VIEWS = frozenset({"detach", "view", "view_as", "squeeze", "unsqueeze", "t"})
+
+
+def assign(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
+    if isinstance(target, cst.Name):
+        run.bind(target.value, _as_named(value, target.value))
+    elif isinstance(target, cst.Attribute):
+        if target.attr.value == "data":
+            update(run, target.value, value)
+        else:
+            store_attribute(run, run.evaluate(target.value), target.attr.value, value)
+    elif isinstance(target, cst.Subscript):
+        _store_element(run, target, value)
+    elif isinstance(target, cst.Tuple | cst.List):
+        _unpack(run, target.elements, value)
+
+
+def _as_named(value: Value, name: str) -> Value:
+    """Let a name such as `eps` or `mask` speak for a value that came from another file."""
+    if value.kind is not Kind.UNKNOWN or value.step is not None or value.range != ANY:
+        return value
+    named = conventions.by_name(name)
+    return value if named is None else named._replace(key=value.key, ref=value.ref)
+
+
+def store_attribute(run: Interpreter, base: Value, name: str, value: Value) -> None:
+    key = run.state.key(".", base.key, name)
+    run.state.slots.write(key, _as_named(value, name))
+    function = run.survey.function
+    if isinstance(base.ref, Instance) and function is not None and base.ref.of is function.owner:
+        run.survey.stored[name] = key
+
+
+def update(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
+    """Change in place the tensor that `target` reads."""
+    while isinstance(target, cst.Call) and isinstance(target.func, cst.Attribute):
+        method = target.func.attr.value
+        if not method.endswith("_") and method not in _VIEWS:
+            return
+        target = target.func.value
+    if not isinstance(target, cst.Name):
+        assign(run, target, value)
+    elif (scope := run.frame.scope.owner_of(target.value)) is not None:
+        run.state.slots.write((scope, target.value), value)
+
+
+def append(run: Interpreter, target: cst.BaseExpression, items: Items, value: Value) -> None:
+    joined = join(items.any_one, value) if items.values else value
+    update(run, target, run.unknown(holding(Items([joined], repeated=True))))
+
+
+def _store_element(run: Interpreter, target: cst.Subscript, value: Value) -> None:
+    base, index = run.evaluate(target.value), read_index(run, target)
+    if isinstance(base.ref, Items):
+        append(run, target.value, base.ref, value)
+        return
+    mask = mask_in(index)
+    if base.kind is not Kind.OTHER and value.kind is not Kind.OTHER and not isinstance(index.ref, str):
+        if mask is not None:
+            base = apply(run, Step("masked_fill", target, run.place, [base, mask, value]))
+        elif takes_everything(index):
+            base = value._replace(kind=base.kind) if base.is_array else value
+        else:
+            # What is left of the zeros that a tensor starts with is seldom read, so is no evidence.
+            base = apply(run, Step("setitem", target, run.place, [base, base, value]))
+        update(run, target.value, base)
+    if mask is None:
+        run.state.slots.write(run.state.key("[]", base.key, index.key), value)
+
+
+def _unpack(run: Interpreter, elements: Sequence[cst.BaseElement], value: Value) -> None:
+    starred = False
+    for position, element in enumerate(elements):
+        if isinstance(element, cst.StarredElement):
+            starred, part = True, holding(Items([any_element(run, value)], repeated=True))
+        elif isinstance(value.ref, Items):
+            part = member(run, value.ref, position - len(elements) if starred else position)
+        elif value.kind is Kind.OTHER or starred:
+            part = any_element(run, value)
+        else:
+            part = some_of(run, value, run.state.key("[]", value.key, run.state.key("number", position)))
+        assign(run, element.value, part)

@@ -1,0 +1,187 @@
+"""Working out what a call calls."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from fastnan_lint.analysis import conventions, spellings
+from fastnan_lint.analysis.access import as_array, attribute_of, shape_of
+from fastnan_lint.analysis.assignment import append, store_attribute, update
+from fastnan_lint.analysis.functions import follow, instance_attribute
+from fastnan_lint.analysis.hazard import Library
+from fastnan_lint.analysis.interpreter import Interpreter
+from fastnan_lint.analysis.library import KNOWN, call_library
+from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Items, Layer, Method, holding
+from fastnan_lint.analysis.operations import CREATIONS, UNARY
+from fastnan_lint.analysis.python_builtins import BUILTINS
+from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, UNKNOWN, Kind, Step, Value
+
+# Keywords that name an operand, in the order of the positions that they fill.
+_OPERAND_KEYWORDS = "condition input x a data tensors x1 mask other exponent y x2 mat2 value".split()  # noqa: SIM905
+_CONFIGURING_KEYWORDS = frozenset({"eps", "detect_anomaly"})
+# Strings, sets, dicts and regular expressions have these methods too.
+_COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "sort", "size", "to", "type"})
+_KIND_OF: dict[Library | None, Kind] = {"torch": Kind.TENSOR, "numpy": Kind.ARRAY}
+
+
+def evaluate_call(run: Interpreter, node: cst.Call) -> Value:
+    func = node.func
+    if not isinstance(func, cst.Attribute):
+        callee = run.evaluate(func)
+        return _call(run, callee, _arguments(run, node))
+    receiver, name = run.evaluate(func.value), func.attr.value
+    step = _arguments(run, node)
+    if _is_array_method(run, receiver, name, step):
+        return _call_method(run, receiver, func, step)
+    if isinstance(receiver.ref, Items) and name in ("append", "extend") and step.args:
+        append(run, func.value, receiver.ref, step.args[0])
+    elif isinstance(receiver.ref, Layer) and name in ("to", "cuda", "eval", "train"):
+        return receiver
+    elif name in ("register_buffer", "register_parameter") and len(step.args) > 1:
+        if isinstance(step.args[0].ref, str):
+            store_attribute(run, receiver, step.args[0].ref, step.args[1])
+    elif name == "get" and step.args and isinstance(step.args[0].ref, str):
+        default = step.arg(1)
+        return run.unknown(conventions.by_name(step.args[0].ref) or default or conventions.SETTING)
+    step.name = name
+    return _call(run, attribute_of(run, receiver, func), step)
+
+
+def _arguments(run: Interpreter, node: cst.Call) -> Step:
+    """Evaluate the arguments into a step that has no name yet. The keyword "*" marks unpacked ones."""
+    args, nodes, keywords = [], [], {}
+    for arg in node.args:
+        value = run.evaluate(arg.value)
+        if arg.keyword is not None:
+            keywords[arg.keyword.value] = value
+        elif arg.star:
+            keywords["*"] = value
+        elif "*" not in keywords:
+            args.append(value)
+            nodes.append(arg.value)
+    return Step("", node, run.place, args, keywords, operand_nodes=nodes)
+
+
+def _call(run: Interpreter, callee: Value, step: Step) -> Value:
+    ref = callee.ref
+    if isinstance(ref, Instance):
+        entry = instance_attribute(run, callee, ref.of, "__call__")
+        ref = (entry or instance_attribute(run, callee, ref.of, "forward") or NONE).ref
+    if isinstance(ref, Function):
+        bound = [holding(ref.owner)] if "classmethod" in ref.decorators else []
+        return follow(run, ref, [*bound, *step.args], step.keywords)
+    if isinstance(ref, Method):
+        return follow(run, ref.function, [ref.receiver, *step.args], step.keywords)
+    if isinstance(ref, Class):
+        return run.unknown(holding(Instance(ref)))
+    if isinstance(ref, Layer):
+        step.name, step.library = ref.operation, "torch"
+        return call_library(run, step) or run.unknown()
+    if isinstance(ref, Imported):
+        return _call_imported(run, ref.dotted, step)
+    return _opaque(run, step.name, step)
+
+
+def _call_imported(run: Interpreter, dotted: str, step: Step) -> Value:
+    module, _, name = dotted.rpartition(".")
+    if module == "builtins" and name in BUILTINS and step.args:
+        step.name = name
+        return BUILTINS[name](run, step)
+    if module in ("pathlib", "os.path") or name == "Path":
+        return run.unknown(NOT_A_NUMBER)
+    if dotted == "functools.partial" and len(step.args) == 1:
+        return step.args[0]
+    found = spellings.library_function(dotted)
+    if found is None:
+        return _opaque(run, dotted, step)
+    step.library, spelling = found
+    result = _call_spelled(run, spelling, step)
+    if result is None:
+        result = _opaque(run, dotted, step)
+        return result if name[:1].isupper() else _of_library(result, step)
+    return result
+
+
+def _opaque(run: Interpreter, dotted: str, step: Step) -> Value:
+    """Return the result of a function that the analysis cannot see into."""
+    if not _CONFIGURING_KEYWORDS.isdisjoint(step.keywords):
+        step.name, step.library = "configure", "torch" if dotted.startswith(("torch.", "fastai.")) else None
+        run.record(step, NONE)
+    named = conventions.by_name(dotted.rpartition(".")[2])
+    return run.unknown(named if named is not None and named.kind is not Kind.OTHER else UNKNOWN)
+
+
+def _of_library(result: Value, step: Step) -> Value:
+    if step.library == "math":
+        return result._replace(kind=Kind.SCALAR, source=conventions.SIZE.source, grad=False)
+    grad = step.library == "torch" and any(arg.grad or isinstance(arg.ref, Items) for arg in step.args)
+    return result._replace(kind=_KIND_OF.get(step.library, Kind.UNKNOWN), grad=result.grad and grad)
+
+
+def _is_array_method(run: Interpreter, receiver: Value, spelling: str, step: Step) -> bool:
+    name, in_place = spellings.canonical(spelling)
+    if receiver.kind is Kind.OTHER or isinstance(receiver.ref, Imported):
+        return False
+    if name not in KNOWN:
+        return in_place
+    if name in UNARY and (step.args or step.keywords or not (receiver.is_array or run.ambient)):
+        return False
+    return receiver.is_array or name == "astype" or not any(isinstance(arg.ref, str) for arg in step.args)
+
+
+def _library_of(run: Interpreter, receiver: Value, spelling: str, step: Step) -> Library | None:
+    if spelling in spellings.TORCH_METHODS or spelling.endswith("_") or "dim" in step.keywords:
+        return "torch"
+    if spelling == "astype" or "axis" in step.keywords or receiver.kind is Kind.ARRAY:
+        return "torch" if receiver.kind is Kind.TENSOR and receiver.step and receiver.grad else "numpy"
+    if receiver.kind is Kind.TENSOR:
+        return "torch"
+    return None if spelling in _COMMON_METHODS else run.ambient or "torch"
+
+
+def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: Step) -> Value:
+    spelling = func.attr.value
+    step.library = _library_of(run, receiver, spelling, step)
+    if step.library is not None:
+        receiver = as_array(run, receiver, _KIND_OF[step.library])
+        if step.library == "numpy":
+            receiver = receiver._replace(kind=Kind.ARRAY, grad=False)
+    if spelling == "size" and not step.args and not step.keywords:
+        return shape_of(run, receiver, step.node)
+    step.args, step.operand_nodes = [receiver, *step.args], [func.value, *step.operand_nodes]
+    if spelling == "where" and len(step.args) > 1:  # `x.where(mask, y)` is `where(mask, x, y)`
+        step.args = [step.args[1], receiver, *step.args[2:]]
+    elif spelling == "copy_" and len(step.args) > 1:
+        step.args = step.args[1:]
+    result = _call_spelled(run, spelling, step)
+    if result is None:
+        result = run.unknown(Value(receiver.kind, source=receiver.source, grad=receiver.grad))
+        if step.in_place:
+            update(run, func.value, result)
+    return result
+
+
+def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
+    step.name, step.in_place = spellings.canonical(spelling)
+    if step.keywords and isinstance(step.node, cst.Call) and step.name not in CREATIONS:
+        _take_operands_from_keywords(step, step.node)
+    if spelling.startswith(("clamp_max", "clamp_min")) and "max" in step.keywords:
+        step.name = "clamp"
+    if step.library == "torch" and step.args and step.name in UNARY:
+        step.args = [as_array(run, step.args[0], Kind.TENSOR), *step.args[1:]]
+    result = call_library(run, step)
+    if result is not None and isinstance(step.node, cst.Call):
+        if step.in_place and step.operand_nodes:
+            update(run, step.operand_nodes[0], result)
+        for arg in step.node.args if "out" in step.keywords else ():
+            if arg.keyword is not None and arg.keyword.value == "out":
+                update(run, arg.value, result)
+    return result
+
+
+def _take_operands_from_keywords(step: Step, call: cst.Call) -> None:
+    nodes = {arg.keyword.value: arg.value for arg in call.args if arg.keyword is not None}
+    for name in _OPERAND_KEYWORDS:
+        if name in nodes:
+            step.args = [*step.args, step.keywords[name]]
+            step.operand_nodes = [*step.operand_nodes, nodes[name]]

@@ -1,0 +1,160 @@
+"""Where each partial function fails, and whether a step can get there."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.interval import ANY
+from fastnan_lint.analysis.operations.elementwise import log1p_argument
+from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
+
+LOGS = frozenset({"log", "log2", "log10", "log1p", "logit"})
+DIVISIONS = frozenset({"div", "reciprocal"})
+ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
+INVERSE_TRIG = frozenset({"acos", "asin", "atanh", "acosh"})
+PARTIAL = LOGS | DIVISIONS | ROOTS | INVERSE_TRIG
+
+
+class Grounds(Enum):
+    EVIDENCE = auto()  # the source shows that the bad value can occur
+    UNKNOWN = auto()  # nothing rules it out, or only older torch versions fail
+
+
+class Breach(NamedTuple):
+    """An operand that can leave its function's domain."""
+
+    operand: Value
+    position: int  # of the operand among the step's arguments
+    value: str  # what it can be: "0", "negative", "outside [-1, 1]"
+    evidence: Evidence | None
+    grounds: Grounds
+    in_gradient: bool = False  # the result is finite, and only its gradient is not
+
+
+def breach_of(step: Step) -> Breach | None:
+    """Return how a step of a partial function can fail, whatever later code does about it."""
+    if step.result.kind is Kind.SCALAR or not (step.library or step.place.ambient):
+        return None
+    if step.name in LOGS:
+        breach = _of_log(step)
+    elif step.name in DIVISIONS:
+        position = len(step.args[:2]) - 1 if step.name == "div" else 0
+        breach = _at_zero(step.args[position], position)
+    elif step.name in ROOTS:
+        breach = _of_power(step)
+    else:
+        breach = _of_inverse_trig(step)
+    if breach is not None and not relations.on_arrays(step):
+        return breach._replace(grounds=Grounds.UNKNOWN)
+    return breach
+
+
+def unhandled_breach(step: Step) -> Breach | None:
+    """Return a breach that no later code mends. Dropping a bad result mends its value, not its gradient."""
+    breach = breach_of(step)
+    if breach is None or step.place.errors_expected:
+        return None
+    selection = relations.selecting_mask(step)
+    if relations.is_patched(step) or (selection and relations.share_data(selection[1], breach.operand)):
+        if not relations.gradient_flows(step):
+            return None
+        return breach if breach.in_gradient else breach._replace(grounds=Grounds.UNKNOWN)
+    return breach
+
+
+def exponent_of(step: Step) -> float | None:
+    """Return the constant exponent of a root or power."""
+    return step.args[1].range.constant if step.name == "pow" else {"sqrt": 0.5, "rsqrt": -0.5}[step.name]
+
+
+def _graded(operand: Value, position: int, value: str, evidence: Evidence | None) -> Breach | None:
+    evidence = evidence or operand.lost_eps
+    if evidence is not None:
+        return Breach(operand, position, value, evidence, Grounds.EVIDENCE)
+    trusted = operand.source is Source.FIXED or (operand.source is Source.SETTING and not operand.is_array)
+    return None if trusted else Breach(operand, position, value, None, Grounds.UNKNOWN)
+
+
+def _at_zero(x: Value, position: int = 0) -> Breach | None:
+    return _graded(x, position, "0", x.zero) if x.range.zero and not x.margin else None
+
+
+def _below_zero(x: Value) -> Breach | None:
+    return _graded(x, 0, "negative", x.negative) if x.range.lo < 0 and not x.margin else None
+
+
+def _best(*breaches: Breach | None) -> Breach | None:
+    found = [breach for breach in breaches if breach is not None]
+    return next(
+        (breach for breach in found if breach.grounds is Grounds.EVIDENCE), found[0] if found else None
+    )
+
+
+def _of_log(step: Step) -> Breach | None:
+    if step.name == "logit" and step.arg(1, "eps") is not None:
+        return None
+    x = log1p_argument(step) if step.name == "log1p" else step.args[0]
+    breach = _best(_at_zero(x), _below_zero(x))
+    if breach is not None and step.name == "log1p":
+        return breach._replace(value="-1")
+    return breach
+
+
+def _of_power(step: Step) -> Breach | None:
+    x, exponent = step.args[0], exponent_of(step)
+    if exponent is None:
+        return _of_variable_power(step)
+    fractional = exponent % 1 != 0
+    negative = _below_zero(x) if fractional else None
+    if exponent < 0:
+        return _best(_at_zero(x), negative)
+    slope = _at_zero(x) if fractional and exponent < 1 and _operand_gradient(step) else None
+    if slope is not None:
+        slope = slope._replace(in_gradient=True)
+        if x.made_by("clamp", "relu"):  # these stop the gradient at 0, on current versions of torch
+            slope = slope._replace(grounds=Grounds.UNKNOWN)
+    return _best(negative, slope)
+
+
+def _operand_gradient(step: Step) -> bool:
+    return step.args[0].grad and relations.gradient_flows(step)
+
+
+def _of_variable_power(step: Step) -> Breach | None:
+    """An exponent that is a size is whole. Any other may be a fraction."""
+    x, exponent = step.args[:2]
+    if exponent.dtype == "int" or (exponent.kind is Kind.SCALAR and exponent.range.lo >= 1):
+        return None
+    slope = _at_zero(x) if _operand_gradient(step) or exponent.range.hi < 0 else None
+    breach = _best(_below_zero(x), slope and slope._replace(in_gradient=exponent.range.hi >= 0))
+    computed = exponent.made_by("div", "reciprocal") or exponent.range.hi < 1 or exponent.is_array
+    return breach if breach is None or computed else breach._replace(grounds=Grounds.UNKNOWN)
+
+
+def _of_inverse_trig(step: Step) -> Breach | None:
+    x = step.args[0]
+    if step.name == "acosh":
+        outside, at_end, domain = (
+            x.range.lo < 1 and not (x.margin and x.made_by("clamp")),
+            x.range.lo == 1,
+            "below 1",
+        )
+    else:
+        outside, at_end, domain = (
+            x.range.magnitude > 1 and not x.capped,
+            x.range.magnitude == 1,
+            "outside [-1, 1]",
+        )
+    if x.source is Source.FIXED:
+        return None
+    maker = x.step.evidence(x.zero.cause if x.zero else x.step.name) if x.step else None
+    if outside:
+        return _graded(x, 0, domain, maker if x.source is Source.DATA or x.range != ANY else None)
+    if at_end and step.name == "atanh":
+        return _graded(x, 0, "exactly 1 or -1", maker)
+    if at_end and _operand_gradient(step):
+        breach = Breach(x, 0, "exactly 1 or -1", x.lost_eps or maker, Grounds.EVIDENCE, in_gradient=True)
+        return breach._replace(grounds=Grounds.UNKNOWN) if x.made_by("clamp") else breach
+    return None

@@ -1,0 +1,80 @@
+"""Recognising the formulas that people write with exp."""
+
+from __future__ import annotations
+
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.precision import largest_exponent
+from fastnan_lint.analysis.value import Source, Step, Value
+
+_CARRYING = frozenset({"add", "sub", "mul", "sum", "mean", "cumsum", "masked_fill", "join"})
+_SUMS = ("sum", "mean", "cumsum")
+
+
+def can_overflow(exp: Step) -> bool:
+    x = exp.args[0]
+    if not exp.result.is_array or x.capped or x.source is Source.FIXED:
+        return False
+    return x.range.hi > largest_exponent(x.precision)
+
+
+def formula_around(exp: Step) -> tuple[str, Step] | None:
+    """Return the name of the function that is written by hand around `exp`, and its outermost step."""
+    reached = {exp}
+    for maker, user in relations.downstream(exp, lambda user: user.name in _CARRYING):
+        reached.add(maker)
+        if user.name == "log1p" and maker is exp:
+            return "softplus", user
+        if user.name in ("log", "log2", "log10"):
+            if name := _under_log(user.args[0], exp, reached):
+                return name, user
+        elif user.name in ("div", "reciprocal") and user.args[-1].step is maker:
+            if name := _as_denominator(user, exp, reached):
+                return name, user
+        elif user.name == "div" and _is_total(_without_eps(user.args[1])) and _has_exp(user.args[1]):
+            return "softmax", user
+    return None
+
+
+def _under_log(argument: Value, exp: Step, reached: set[Step]) -> str | None:
+    if _is_one_plus(argument, reached):
+        return "softplus"
+    return "logsumexp" if _is_total(_without_eps(argument)) and argument.step is not exp else None
+
+
+def _as_denominator(quotient: Step, exp: Step, reached: set[Step]) -> str | None:
+    denominator = quotient.args[-1]
+    if _is_one_plus(denominator, reached):
+        return "sigmoid"
+    if quotient.name == "div" and _is_total(_without_eps(denominator)) and _has_exp(quotient.args[0]):
+        return "tanh" if quotient.args[0].made_by("sub") and denominator.made_by("add") else "softmax"
+    return None
+
+
+def _is_one_plus(value: Value, reached: set[Step]) -> bool:
+    total = value.made_by("add")
+    if total is None:
+        return False
+    constants = [term.range.constant for term in total.args[:2]]
+    if 1 in constants:
+        return any(term.step in reached for term in total.args[:2])
+    return total.args[1].is_eps and _is_one_plus(total.args[0], reached)
+
+
+def _without_eps(value: Value) -> Value:
+    total = value.made_by("add")
+    if total is None or not any(term.is_eps for term in total.args):
+        return value
+    return total.args[1] if total.args[0].is_eps else total.args[0]
+
+
+def _is_total(value: Value) -> bool:
+    """Tell a sum over an axis, and a sum of two terms that both hold an exp."""
+    total = value.made_by("add")
+    return bool(value.made_by(*_SUMS) or (total and all(map(_has_exp, total.args[:2]))))
+
+
+def _has_exp(value: Value, depth: int = 4) -> bool:
+    step = value.step
+    if step is None or step.name == "exp":
+        return step is not None
+    return bool(depth) and step.name in _CARRYING and any(_has_exp(arg, depth - 1) for arg in step.args[:2])

@@ -1,0 +1,207 @@
+"""Calls into torch, NumPy and `math`, in function or method form, brought to one shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fastnan_lint.analysis import conventions, spellings
+from fastnan_lint.analysis.access import selected, shape_of, size_of
+from fastnan_lint.analysis.applying import apply, cast, some_of
+from fastnan_lint.analysis.interpreter import Interpreter
+from fastnan_lint.analysis.interval import ANY
+from fastnan_lint.analysis.objects import Imported, Items, Layer, holding, members_of
+from fastnan_lint.analysis.operations import CREATIONS, TABLE
+from fastnan_lint.analysis.precision import DTYPES
+from fastnan_lint.analysis.value import NONE, UNKNOWN, Kind, Source, Step, Value
+
+Handler = Callable[[Interpreter, Step], Value]
+
+
+def call_library(run: Interpreter, step: Step) -> Value | None:
+    """Return the result of a call whose name is canonical, or None if nothing is known of the function."""
+    name = step.name
+    if name in CREATIONS:
+        return _typed(run, step, apply(run, step))
+    if name in _WITHOUT_OPERAND:
+        return _WITHOUT_OPERAND[name](run, step)
+    if name in spellings.LAYERS:
+        _note(run, step)
+        return run.unknown(holding(Layer(spellings.LAYERS[name])))
+    if not step.args:
+        return None
+    if name in _SPECIAL:
+        return _SPECIAL[name](run, step)
+    if name in DTYPES:
+        return cast(run, step, DTYPES[name]) if name.islower() else _convert(run, step)
+    return _from_table(run, step) if name in TABLE else None
+
+
+def _from_table(run: Interpreter, step: Step) -> Value:
+    count = TABLE[step.name].operands
+    step.args = [numbers_in(run, arg, step) for arg in step.args[:count]] + list(step.args[count:])
+    if "where" in step.keywords:  # NumPy then computes only where it is safe
+        return run.unknown(Value(Kind.ARRAY))
+    result = apply(run, step)
+    return _typed(run, step, result) if "dtype" in step.keywords else result
+
+
+def numbers_in(run: Interpreter, value: Value, step: Step) -> Value:
+    """Return a list or tuple as the array that a library makes of it."""
+    if not isinstance(value.ref, Items):
+        return value
+    kind = Kind.ARRAY if step.library == "numpy" else Kind.TENSOR
+    members = [members_of(part) for part in value.ref.values]
+    if not members or any(part.kind is Kind.OTHER for part in members):
+        return run.unknown(UNKNOWN._replace(kind=kind))
+    return run.unknown(run.either(members)._replace(kind=kind, ref=None))
+
+
+def dtype_named(value: Value | None) -> str | None:
+    ref = value and value.ref
+    text = ref.dotted if isinstance(ref, Imported) else ref if isinstance(ref, str) else ""
+    return "float64" if text in ("builtins.float", "numpy.float") else DTYPES.get(text.rpartition(".")[2])
+
+
+def _typed(run: Interpreter, step: Step, result: Value) -> Value:
+    if "requires_grad" in step.keywords:
+        result = result._replace(grad=True)
+    dtype = dtype_named(step.keywords.get("dtype"))
+    return cast(run, replace(step, args=[result], users=[]), dtype) if dtype else result
+
+
+def _to(run: Interpreter, step: Step) -> Value:
+    for target in (*step.args[1:], *step.keywords.values()):
+        if dtype := dtype_named(target) or (target.dtype if target.is_array else None):
+            return cast(run, step, dtype)
+        if target.ref == Imported("torch.dtype") or target.is_array:
+            return cast(run, step, None)
+    return step.args[0]
+
+
+def _convert(run: Interpreter, step: Step) -> Value:
+    value = numbers_in(run, step.args[-1 if step.name == "new_tensor" else 0], step)
+    kind = Kind.ARRAY if step.library == "numpy" else Kind.TENSOR
+    if value.kind is Kind.OTHER or (step.name[0].isupper() and value.kind is Kind.SCALAR):  # `Tensor(3, 4)`
+        return run.unknown(Value(kind, source=Source.SETTING))
+    if value.kind is Kind.UNKNOWN and value.step is None and step.name in ("tensor", "new_tensor"):
+        value = value._replace(source=Source.FIXED)  # mostly a config scalar on its way into a formula
+    keeps_grad = value.grad and step.name in ("as_tensor", "Variable")
+    return _typed(run, step, value._replace(kind=kind, grad=keeps_grad, ref=None))
+
+
+def _extreme(run: Interpreter, step: Step) -> Value:
+    """`max` and `min` reduce along an axis or compare two tensors, depending on their second argument."""
+    other = step.arg(1, "other")
+    is_axis = other is None or other.kind is Kind.OTHER or (other.kind is Kind.SCALAR and not other.is_eps)
+    step.name = f"a{step.name}" if is_axis or step.library == "numpy" else f"{step.name}imum"
+    return _from_table(run, step)
+
+
+def _where(run: Interpreter, step: Step) -> Value:
+    if len(step.args) == 1:
+        step.name = "nonzero"
+    return _from_table(run, step)
+
+
+def _size(run: Interpreter, step: Step) -> Value:
+    axis = step.arg(1, "dim")
+    if axis is None or axis.range.constant == 0:
+        return size_of(run, step.args[0], step.node)
+    return run.unknown(conventions.SIZE)
+
+
+def _square(run: Interpreter, step: Step) -> Value:
+    step.name, step.args = "pow", [step.args[0], run.constant(2, step.node)]
+    return _from_table(run, step)
+
+
+def _with_mean(run: Interpreter, step: Step) -> Value:
+    mean = _from_table(run, replace(step, name="mean", users=[]))
+    step.name = step.name.removesuffix("_mean")
+    return holding(Items([_from_table(run, step), mean]))
+
+
+def _histogram(run: Interpreter, step: Step) -> Value:
+    step.name = "bincount"
+    return holding(Items([_from_table(run, step), run.unknown(Value(Kind.ARRAY))]))
+
+
+def _add_quotient(run: Interpreter, step: Step) -> Value:
+    """`addcdiv(x, a, b)` divides a by b."""
+    quotient = replace(step, name="div", args=step.args[-2:], keywords={})
+    quotient.operand_nodes = step.operand_nodes[-2:]
+    _from_table(run, quotient)
+    return run.unknown(step.args[0]._replace(range=ANY, zero=None, step=None))
+
+
+def _hardtanh(run: Interpreter, step: Step) -> Value:
+    floor, ceiling = step.arg(1, "min_val"), step.arg(2, "max_val")
+    step.args = [step.args[0], floor or run.constant(-1, step.node), ceiling or run.constant(1, step.node)]
+    step.name = "clamp"
+    return _from_table(run, step)
+
+
+def _pick(run: Interpreter, step: Step) -> Value:
+    key = run.state.key(step.name, *[value.key for value in (*step.args, *step.keywords.values())])
+    return some_of(run, numbers_in(run, step.args[0], step), key)
+
+
+def _masked_select(run: Interpreter, step: Step) -> Value:
+    mask = step.arg(1, "mask")
+    return run.unknown() if mask is None else selected(run, step.args[0], mask, step.node)
+
+
+def _parameter(run: Interpreter, step: Step) -> Value:
+    """Training takes a parameter anywhere, whatever it starts as."""
+    trained = step.arg(1, "requires_grad")
+    if step.args and trained is not None and trained.range.constant == 0:
+        return step.args[0]
+    return run.state.fresh(UNKNOWN._replace(kind=Kind.TENSOR))
+
+
+def _sequential(run: Interpreter, step: Step) -> Value:
+    layers = [layer for layer in step.args if layer.ref != Layer("view")]
+    return layers[-1] if layers and layers[-1].kind is Kind.OTHER else run.unknown()
+
+
+def _note(run: Interpreter, step: Step) -> Value:
+    """Keep a call that only configures something, for the rules that read its arguments."""
+    if step.name != "detect_anomaly":
+        step = replace(step, name="configure")
+    return run.record(step, NONE)
+
+
+_WITHOUT_OPERAND: dict[str, Handler] = {
+    "detect_anomaly": _note,
+    "Parameter": _parameter,
+    "Sequential": _sequential,
+    "finfo": lambda run, step: holding(Imported("finfo")),
+    "spacing": lambda run, step: run.unknown(conventions.EPS),
+}
+_SPECIAL: dict[str, Handler] = {
+    **dict.fromkeys(
+        spellings.RESHAPING | spellings.JOINING, lambda run, step: numbers_in(run, step.args[0], step)
+    ),
+    **dict.fromkeys(spellings.PICKING, _pick),
+    **dict.fromkeys(spellings.CONVERTING, _convert),
+    **dict.fromkeys(["to", "type", "type_as", "astype"], _to),
+    **dict.fromkeys(["max", "min"], _extreme),
+    **dict.fromkeys(["std_mean", "var_mean"], _with_mean),
+    **dict.fromkeys(
+        ["item", "tolist"], lambda run, step: step.args[0]._replace(kind=Kind.SCALAR, grad=False)
+    ),
+    "numpy": lambda run, step: step.args[0]._replace(kind=Kind.ARRAY, grad=False),
+    "detach": lambda run, step: step.args[0]._replace(grad=False),
+    "requires_grad": lambda run, step: step.args[0]._replace(grad=True),
+    "shape": lambda run, step: shape_of(run, step.args[0], step.node),
+    "dim": lambda run, step: run.unknown(conventions.SIZE),
+    "size": _size,
+    "where": _where,
+    "square": _square,
+    "histogram": _histogram,
+    "addcdiv": _add_quotient,
+    "hardtanh": _hardtanh,
+    "masked_select": _masked_select,
+}
+KNOWN = frozenset({*TABLE, *_SPECIAL, *DTYPES})

@@ -1,0 +1,104 @@
+"""The things other than numbers that the analysis follows. A `Value` holds one in its `ref`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+
+import libcst as cst
+
+from fastnan_lint.analysis.scope import Scope
+from fastnan_lint.analysis.value import UNKNOWN, Kind, Source, Value, join
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    dotted: str
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A `torch.nn` module, reduced to the operation that gives its output."""
+
+    operation: str
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """A tuple or list. If `repeated`, it has any length, and the last of `values` stands for the rest."""
+
+    values: Sequence[Value]
+    repeated: bool = False
+
+    @cached_property
+    def any_one(self) -> Value:
+        return reduce(join, self.values) if self.values else UNKNOWN
+
+
+@dataclass(slots=True, eq=False)
+class Function:
+    node: cst.FunctionDef | cst.Lambda
+    statement: cst.CSTNode  # the definition itself, or the statement around a lambda
+    scope: Scope  # where it is defined
+    defaults: dict[str, Value]
+    owner: Class | None = None
+    decorators: frozenset[str] = frozenset()  # last parts of their names
+    grad_enabled: bool = True
+    module_index: int = 0
+    too_long: bool = False  # following it once took more than a call's allowance
+
+    @property
+    def name(self) -> str:
+        return self.node.name.value if isinstance(self.node, cst.FunctionDef) else ""
+
+    @property
+    def is_private(self) -> bool:
+        nested = self.owner is None and self.scope.parent is not None
+        return nested or not self.name or (self.name.startswith("_") and not self.name.endswith("__"))
+
+    @property
+    def is_property(self) -> bool:
+        return not self.decorators.isdisjoint(("property", "cached_property", "lazy_property"))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Method:
+    function: Function
+    receiver: Value
+
+
+@dataclass(slots=True, eq=False)
+class Class:
+    bases: Sequence[Value]
+    members: dict[str, Value] = field(default_factory=dict)  # what the class body defines
+    attributes: dict[str, Value] = field(default_factory=dict)  # what its methods store on `self`
+    readers: dict[str, list[Function]] = field(default_factory=dict)  # the methods that read each attribute
+
+    def lineage(self) -> Iterator[Class]:
+        """Yield this class and its nearest ancestors in the same file."""
+        found = [self]
+        for current in found:
+            yield current
+            if len(found) < _MOST_ANCESTORS:
+                found.extend(base.ref for base in current.bases if isinstance(base.ref, Class))
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    of: Class
+
+
+_MOST_ANCESTORS = 8
+
+
+def holding(ref: object) -> Value:
+    """Return the value of something that is not a number."""
+    return Value(Kind.OTHER, source=Source.FIXED, ref=ref)
+
+
+def members_of(value: Value) -> Value:
+    """Return any member of a tuple or list, and any other value as it is."""
+    while isinstance(value.ref, Items):
+        value = value.ref.any_one
+    return value

@@ -1,0 +1,238 @@
+"""The arithmetic operators."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import inf, isfinite
+
+from fastnan_lint.analysis import interval
+from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE, POSITIVE, UNIT, Interval, between, meet
+from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting
+from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
+
+# A cosine computed in floats can pass 1 by a rounding error.
+COSINE = between(-1 - 1e-6, 1 + 1e-6)
+
+
+def operands(step: Step) -> tuple[Value, Value]:
+    a, b = step.args[:2]
+    return meeting(a, b, step), meeting(b, a, step)
+
+
+def _scaled(step: Step) -> tuple[Value, Value]:
+    """Return the operands of `add` and `sub`, which take a factor `alpha` for the second."""
+    a, b = operands(step)
+    if "alpha" in step.keywords:
+        b = b._replace(range=interval.multiply(b.range, step.keywords["alpha"].range))
+    return a, b
+
+
+def add(step: Step) -> Value:
+    a, b = _scaled(step)
+    for term, other in ((a, b), (b, a)):
+        if (negation := term.made_by("neg")) is not None and other.range.constant == 1:  # `-p + 1`
+            return difference(step, other, negation.args[0])
+    bounds, margin = interval.add(a.range, b.range), max(guard_size(a), guard_size(b))
+    zero = negative = None
+    if not margin:
+        zero = _zero_sum(step, a, b)
+        negative = (a.negative or b.negative) if zero else None
+    elif bounds.zero and (bounds.lo == 0 or bounds.hi == 0):  # `1 + cos(x)` just reaches 0
+        zero, margin = step.evidence("a sum that cancels"), 0.0
+    infinite = a.infinite or b.infinite
+    return derive(step, bounds, (a, b), zero=zero, negative=negative, infinite=infinite, margin=margin)
+
+
+def _zero_sum(step: Step, a: Value, b: Value) -> Evidence | None:
+    if a.zero and b.zero:
+        return a.zero
+    if 0 in (a.range.constant, b.range.constant):
+        return a.zero or b.zero
+    if a.source is not Source.DATA or b.source is not Source.DATA:
+        return None
+    if a.range.lo >= 0 and b.range.lo >= 0:
+        squares = a.made_by("pow", "mul") and b.made_by("pow", "mul")
+        return a.zero or b.zero or step.evidence("a sum of squares" if squares else "a sum")
+    return step.evidence("a sum") if a.is_array and b.is_array else None
+
+
+def sub(step: Step) -> Value:
+    return difference(step, *_scaled(step))
+
+
+def difference(step: Step, a: Value, b: Value) -> Value:
+    bounds = interval.add(a.range, interval.negate(b.range))
+    bounds = meet(bounds, _sign_of_gap(a, b)) or bounds
+    infinite = a.infinite or b.infinite
+    if b.range.hi < 0 or b.range.constant == 0:
+        return derive(step, bounds, (a, b), zero=a.zero if b.range.zero else None, margin=-b.range.hi)
+    margin = 1.0 if b.capped else _padding(a)
+    cancels = None if margin or not _can_cancel(a, b, bounds) else step.evidence("a difference")
+    return derive(step, bounds, (a, b), zero=cancels, negative=cancels, infinite=infinite, margin=margin)
+
+
+def _padding(minuend: Value) -> float:
+    """Return the eps in `hi + eps - lo`, `1 + eps - p` or `1.0001 - p`."""
+    if minuend.source is Source.FIXED and 1 < minuend.range.lo <= minuend.range.hi < 1.1:
+        return minuend.range.lo - 1
+    return minuend.margin if minuend.made_by("add") and minuend.margin < 1 else 0.0
+
+
+def _can_cancel(a: Value, b: Value, bounds: Interval) -> bool:
+    data = [side for side in (a, b) if side.source is Source.DATA]
+    if len(data) != 1:
+        return bool(data)
+    # Against a constant or a setting, only a value that this file computed is known to come near.
+    other = b if data[0] is a else a
+    if data[0].step is None and data[0].range == ANY:
+        return bool(other.lost_eps)
+    return other.range.constant is not None or 0 in (bounds.lo, bounds.hi)
+
+
+def _sign_of_gap(a: Value, b: Value) -> Interval:
+    """Use that nothing exceeds its own maximum: `x - x.max()` is at most 0."""
+    for high, low, sign in ((a, b, NON_NEGATIVE), (b, a, interval.negate(NON_NEGATIVE))):
+        top, bottom = _extreme_of(high, "amax", "maximum", "logsumexp"), _extreme_of(low, "amin", "minimum")
+        if low.key in top or high.key in bottom or top & bottom:
+            return sign
+    return ANY
+
+
+def _extreme_of(value: Value, *names: str) -> set[int]:
+    """Return the keys of the values whose maximum (or minimum) this is."""
+    step = value.step
+    if step is None:
+        return set()
+    if step.name in ("clamp", "masked_fill", "nan_to_num") and step.args[0].made_by(*names):
+        return _extreme_of(step.args[0], *names)  # a shift kept finite is still the shift
+    if step.name in ("maximum", "minimum") and step.name in names:
+        return {key for side in step.args[:2] for key in (side.key, *_reduced_key(side, names[0]))}
+    return {step.args[0].key} if step.name in names else set()
+
+
+def _reduced_key(value: Value, name: str) -> tuple[int, ...]:
+    step = value.made_by(name)
+    return (step.args[0].key,) if step else ()
+
+
+def neg(step: Step) -> Value:
+    x = step.args[0]
+    negative = step.evidence("a negation") if x.range.lo >= 0 and x.source is Source.DATA else None
+    return derive(
+        step, interval.negate(x.range), zero=x.zero, negative=negative, infinite=x.infinite, capped=x.capped
+    )
+
+
+def _kept_margin(*factors: Value) -> float:
+    """A product is guarded if each factor is guarded, trusted or never 0."""
+    if all(x.margin or not x.range.zero or guard_size(x) for x in factors):
+        return min((x.margin for x in factors if x.margin), default=1.0)
+    return 0.0
+
+
+def mul(step: Step) -> Value:
+    a, b = operands(step)
+    same = a.key and a.key == b.key
+    bounds = interval.power(a.range, 2) if same else interval.multiply(a.range, b.range)
+    if (inner := a.made_by("mul")) and b.key == inner.args[1].key:  # `w * x * x`
+        bounds = interval.multiply(inner.args[0].range, interval.power(b.range, 2))
+    return derive(
+        step,
+        bounds,
+        (a, b),
+        zero=a.zero or b.zero,
+        negative=None if a.range.hi <= 0 or b.range.hi <= 0 else a.negative or b.negative,
+        infinite=a.infinite or b.infinite,
+        margin=_kept_margin(a, b),
+        capped=any(x.capped and (y.capped or y.source is Source.FIXED) for x, y in ((a, b), (b, a))),
+    )
+
+
+def div(step: Step) -> Value:
+    a, b = operands(step)
+    bounds = interval.multiply(a.range, interval.reciprocal(b.range))
+    if a.range.constant is not None and b.range.constant and isfinite(a.range.lo):
+        bounds = interval.exactly(a.range.lo / b.range.lo)
+    whole = b.made_by("sum", "amax")
+    if whole is not None and whole.args[0].key == a.key and a.range.lo >= 0:
+        bounds = meet(bounds, UNIT) or bounds
+    if "rounding_mode" in step.keywords:
+        return derive(step, between(bounds.lo - 1, bounds.hi + 1), (a, b))
+    negative = a.negative if b.range.hi > 0 else None
+    capped = b.source is not Source.DATA and (a.capped or (b.range.constant is None and a.range.hi < 2))
+    margin = _kept_margin(a)
+    return derive(
+        step,
+        bounds,
+        (a, b),
+        zero=a.zero,
+        negative=negative,
+        infinite=a.infinite,
+        margin=margin,
+        capped=capped,
+    )
+
+
+def whole_division(step: Step) -> Value:
+    """`//` and `%`, which mostly work on sizes and indices."""
+    a, b = step.args[:2]
+    return derive(step, NON_NEGATIVE if a.range.lo >= 0 and b.range.lo >= 0 else ANY, (a, b))
+
+
+def power(step: Step) -> Value:
+    base, exponent = step.args[:2]
+    fixed = exponent.range.constant
+    if fixed is not None and isfinite(fixed):
+        bounds = interval.power(base.range, fixed)
+    elif base.range.positive:
+        shrinks = base.range.hi <= 1 and exponent.range.lo >= 0
+        bounds = between(0, 1, zero=False) if shrinks else POSITIVE
+    elif base.range.lo >= 0:
+        bounds = between(0, 1 if base.range.hi <= 1 and exponent.range.lo >= 0 else inf)
+    else:
+        bounds = ANY
+    zero = base.zero if exponent.range.hi > 0 else None
+    margin = _kept_margin(base)
+    return derive(step, bounds, (base, exponent), zero=zero, margin=margin, capped=base.capped)
+
+
+def matmul(step: Step) -> Value:
+    a, b = step.args[:2]
+    if is_unit_vector(a) and is_unit_vector(b):
+        cosine = step.evidence("a cosine")
+        return derive(step, COSINE, (a, b), zero=cosine, negative=cosine)._replace(selection=0)
+    bounds = interval.total(interval.multiply(a.range, b.range))
+    own = a.key == b.key and a.source is Source.DATA
+    zero = step.evidence("a product with itself") if own else a.zero and b.zero
+    return derive(step, bounds, (a, b), zero=zero)._replace(selection=0)
+
+
+def is_unit_vector(value: Value) -> bool:
+    """Tell `F.normalize(x)` and `x / x.norm()`, with or without an eps."""
+    quotient = value.made_by("div")
+    if quotient is None:
+        return value.made_by("normalize") is not None
+    length = quotient.args[1]
+    if (guard := length.made_by("add", "clamp", "maximum")) is not None:
+        length = guard.args[0]
+    return length.made_by("norm") is not None
+
+
+def einsum(step: Step) -> Value:
+    factors = [value for value in step.args if value.kind is not Kind.OTHER]
+    if len(factors) != 2:
+        return derive(step, ANY, factors)._replace(source=Source.DATA)
+    return matmul(replace(step, args=factors))
+
+
+BINARY: dict[str, Transfer] = {
+    "add": add,
+    "sub": sub,
+    "mul": mul,
+    "div": div,
+    "floor_divide": whole_division,
+    "remainder": whole_division,
+    "pow": power,
+    "matmul": matmul,
+}
+OTHERS: dict[str, Transfer] = {"neg": neg, "einsum": einsum}

@@ -1,0 +1,73 @@
+"""New tensors and arrays."""
+
+from __future__ import annotations
+
+from math import inf
+
+from fastnan_lint.analysis.interval import ANY, NONZERO, UNIT, Interval, between, exactly, hull
+from fastnan_lint.analysis.operations.derive import Transfer
+from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
+
+_BELOW_ONE = 1 - 2.0**-24
+
+
+def _made(step: Step, bounds: Interval, zero: Evidence | None = None) -> Value:
+    kind = Kind.ARRAY if step.library == "numpy" else Kind.TENSOR
+    return Value(kind, bounds, source=Source.FIXED, zero=zero if bounds.zero else None)
+
+
+def full(step: Step) -> Value:
+    fill = step.arg(max(len(step.args) - 1, 1), "fill_value", "value")
+    if fill is None:
+        return _made(step, ANY)
+    return _made(step, fill.range)._replace(source=fill.source, infinite=fill.infinite)
+
+
+def arange(step: Step) -> Value:
+    start, stride = step.arg(0, "start"), step.arg(2, "step")
+    end = step.arg(1, "end", "stop")
+    if start is None or end is None:
+        start, end = Value(range=exactly(0)), start or end or Value()
+    if stride is not None and stride.range.lo < 0:  # counts down, and stops short of `end`
+        return _made(step, between(end.range.lo, start.range.hi, zero=end.range.lo < 0))
+    zero = step.evidence("a range from 0") if start.range.constant == 0 else None
+    return _made(step, between(start.range.lo, max(end.range.hi, start.range.lo + 1)), zero)
+
+
+def linspace(step: Step) -> Value:
+    start, end = step.arg(0, "start"), step.arg(1, "end", "stop")
+    if start is None or end is None:
+        return _made(step, ANY)
+    ends = hull(start.range, end.range)
+    zero = step.evidence("a range from 0") if start.range.constant == 0 else None
+    return _made(step, between(ends.lo, ends.hi, zero=ends.zero or ends.lo < 0), zero)
+
+
+def rand(step: Step) -> Value:
+    # A float64 draw is 0 too seldom to matter. A float32 one is 0 once in 17 million.
+    if step.library == "numpy":
+        return _made(step, between(0, _BELOW_ONE, zero=False))
+    return _made(step, between(0, _BELOW_ONE), step.evidence("rand"))
+
+
+def uniform(step: Step) -> Value:
+    low, high = step.arg(1, "from", "a"), step.arg(2, "to", "b")
+    if low is None and high is None:
+        return rand(step)
+    lo, hi = low.range.lo if low else 0, high.range.hi if high else inf
+    return _made(
+        step, between(lo, max(lo, hi)), step.evidence("rand") if low and low.range.constant == 0 else None
+    )
+
+
+OTHERS: dict[str, Transfer] = {
+    "zeros": lambda step: _made(step, exactly(0)),
+    "ones": lambda step: _made(step, exactly(1)),
+    "eye": lambda step: _made(step, UNIT, step.evidence("eye")),
+    "full": full,
+    "arange": arange,
+    "linspace": linspace,
+    "rand": rand,
+    "uniform": uniform,
+    "randn": lambda step: _made(step, NONZERO)._replace(negative=step.evidence("randn")),
+}

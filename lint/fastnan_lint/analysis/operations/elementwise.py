@@ -1,0 +1,232 @@
+"""Functions of one number, activations and losses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from math import inf
+
+from fastnan_lint.analysis import interval
+from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE, SIGNED_UNIT, UNIT, Interval, between, rising
+from fastnan_lint.analysis.operations.arithmetic import COSINE, difference
+from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size
+from fastnan_lint.analysis.precision import largest_exponent
+from fastnan_lint.analysis.value import Evidence, Source, Step, Value, number
+
+_NON_POSITIVE = interval.negate(NON_NEGATIVE)
+
+
+def _found(step: Step, cause: str) -> Evidence | None:
+    """What a function does to constants and settings is no evidence."""
+    return step.evidence(cause) if step.args[0].source is Source.DATA else None
+
+
+def reaching(bounds: Interval, cause: str) -> Transfer:
+    """An operation whose results fill `bounds`, whatever its input."""
+
+    def transfer(step: Step) -> Value:
+        found = _found(step, cause)
+        return derive(step, bounds, zero=found, negative=found)._replace(lost_eps=None)
+
+    return transfer
+
+
+def staying_in(bounds: Interval) -> Transfer:
+    """An operation whose results lie in `bounds`, and seldom hit 0."""
+    return lambda step: derive(step, bounds)._replace(lost_eps=None)
+
+
+def _keeping_sign(function: Callable[[float], float], domain: Interval = ANY) -> Transfer:
+    """A rising function that is 0 at 0."""
+
+    def transfer(step: Step) -> Value:
+        x = step.args[0]
+        bounds = rising(function, x.range, domain)
+        return derive(step, bounds, zero=x.zero, negative=x.negative, margin=guard_size(x), capped=x.capped)
+
+    return transfer
+
+
+def _saturating(function: Callable[[float], float], cause: str) -> Transfer:
+    """A rising function that floats take all the way to its limits."""
+
+    def transfer(step: Step) -> Value:
+        x = step.args[0]
+        bounds, found = rising(function, x.range), _found(step, cause)
+        if bounds.lo < 1e-38 and bounds.lo >= 0 and x.range.lo < 0:
+            bounds = between(0, bounds.hi)
+        return derive(step, bounds, zero=found, negative=found)._replace(lost_eps=None)
+
+    return transfer
+
+
+def _logarithm(function: Callable[[float], float]) -> Transfer:
+    def transfer(step: Step) -> Value:
+        x = step.args[0]
+        bounds = rising(function, x.range, NON_NEGATIVE)
+        if len(step.args) > 1:  # `math.log(x, base)`
+            bounds = ANY
+        return derive(step, bounds, margin=1.0 if bounds.lo >= 0 else 0.0)._replace(lost_eps=None)
+
+    return transfer
+
+
+def exp(step: Step) -> Value:
+    """An unknown exponent is trusted to be moderate. One that can only fall is not, and underflows to 0."""
+    x = step.args[0]
+    bounds = between(*rising(math.exp, x.range)[:2], zero=False)
+    if x.range.lo < -largest_exponent(x.precision) and (x.range.hi <= 0 or x.infinite):
+        found = _found(step, "an exp that underflows")
+        return derive(step, between(0, bounds.hi), zero=found)._replace(lost_eps=None)
+    return derive(step, bounds)._replace(lost_eps=None)
+
+
+def expm1(step: Step) -> Value:
+    x = step.args[0]
+    return derive(step, rising(math.expm1, x.range), zero=x.zero, margin=guard_size(x))
+
+
+def absolute(step: Step) -> Value:
+    x = step.args[0]
+    zero = None if x.margin else x.zero or _found(step, "abs")
+    bounds = interval.absolute(x.range)
+    return derive(step, bounds, zero=zero, infinite=x.infinite, margin=x.margin, capped=x.capped)
+
+
+def sign(step: Step) -> Value:
+    x = step.args[0]
+    bounds = between(-1 if x.range.lo < 0 else 0, 1 if x.range.hi > 0 else 0, zero=x.range.zero)
+    return derive(step, bounds, zero=_found(step, "sign"))._replace(grad=False)
+
+
+def relu(step: Step) -> Value:
+    x = step.args[0]
+    return derive(step, interval.maximum(x.range, interval.exactly(0)), zero=_found(step, "relu"))
+
+
+def elu(step: Step) -> Value:
+    x, alpha = step.args[0], step.arg(1, "alpha")
+    return derive(step, x.range if x.range.lo >= 0 else ANY if alpha else between(-1, inf))
+
+
+def _inverse(exponent: float) -> Transfer:
+    def transfer(step: Step) -> Value:
+        return derive(step, interval.power(step.args[0].range, exponent))
+
+    return transfer
+
+
+def rounded(step: Step) -> Value:
+    x = step.args[0].range
+    lo, hi = (
+        (math.floor(x.lo) if math.isfinite(x.lo) else x.lo),
+        (math.ceil(x.hi) if math.isfinite(x.hi) else x.hi),
+    )
+    return derive(step, between(lo, hi), zero=step.args[0].zero)._replace(grad=False)
+
+
+def log_softmax(step: Step) -> Value:
+    return derive(step, _NON_POSITIVE, negative=_found(step, step.name), infinite=step.args[0].infinite)
+
+
+def dropout(step: Step) -> Value:
+    x = step.args[0]
+    bounds = between(-inf if x.range.lo < 0 else 0, inf if x.range.hi > 0 else 0)
+    return derive(step, bounds, zero=x.zero or _found(step, "dropout"), negative=x.negative)
+
+
+def learned(step: Step) -> Value:
+    """A layer with weights: its output has any sign, and a gradient whatever its input."""
+    result = derive(step, ANY, negative=step.evidence("a layer's output"))
+    return result._replace(source=Source.DATA, grad=True, lost_eps=None)
+
+
+def distance(step: Step) -> Value:
+    found = step.evidence("a distance")
+    return derive(step, NON_NEGATIVE, step.args[:2], zero=found)._replace(selection=0, lost_eps=None)
+
+
+def loss(step: Step) -> Value:
+    found = step.evidence("a loss")
+    return derive(step, NON_NEGATIVE, step.args[:2], zero=found)._replace(selection=0, lost_eps=None)
+
+
+def log1p_argument(step: Step) -> Value:
+    """Return the `1 + x` whose log `log1p(x)` is."""
+    x = step.args[0]
+    if (negation := x.made_by("neg")) is not None:
+        return difference(step, number(1, step.node), negation.args[0])
+    bounds = interval.add(x.range, interval.exactly(1))
+    cancels = _found(step, "a sum that cancels") if x.range.lo == -1 or x.range.hi <= 0 else None
+    return derive(step, bounds, zero=cancels, margin=0.0 if cancels else 1.0)
+
+
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x)) if x > -700 else 0.0
+
+
+def _softplus(x: float) -> float:
+    return math.log1p(math.exp(x)) if x < 20 else x
+
+
+def softplus(step: Step) -> Value:
+    if len(step.args) > 1 or step.keywords:  # another `beta`
+        return reaching(NON_NEGATIVE, "softplus")(step)
+    return _saturating(_softplus, "softplus")(step)
+
+
+# These take no argument but their operand, which tells `x.log()` from `logger.log(level, text)`.
+UNARY: dict[str, Transfer] = {
+    "abs": absolute,
+    "sign": sign,
+    "sqrt": _keeping_sign(math.sqrt, NON_NEGATIVE),
+    "rsqrt": _inverse(-0.5),
+    "reciprocal": _inverse(-1),
+    "exp": exp,
+    "expm1": expm1,
+    "log": _logarithm(math.log),
+    "log2": _logarithm(math.log2),
+    "log10": _logarithm(math.log10),
+    "log1p": _keeping_sign(math.log1p, between(-1, inf)),
+    "sigmoid": _saturating(_sigmoid, "sigmoid"),
+    "tanh": _saturating(math.tanh, "tanh"),
+    "erf": _saturating(math.erf, "erf"),
+    "erfc": reaching(between(0, 2), "erfc"),
+    "sin": reaching(SIGNED_UNIT, "sin"),
+    "cos": reaching(SIGNED_UNIT, "cos"),
+    "tan": staying_in(ANY),
+    "sinh": _keeping_sign(math.sinh),
+    "cosh": staying_in(between(1, inf)),
+    "asin": _keeping_sign(math.asin, SIGNED_UNIT),
+    "acos": reaching(between(0, math.pi), "acos"),
+    "atan": _keeping_sign(math.atan),
+    "atanh": _keeping_sign(math.atanh, SIGNED_UNIT),
+    "asinh": _keeping_sign(math.asinh),
+    "acosh": reaching(NON_NEGATIVE, "acosh"),
+    "floor": rounded,
+    "ceil": rounded,
+    "trunc": rounded,
+}
+OTHERS: dict[str, Transfer] = {
+    "round": rounded,
+    "logit": staying_in(ANY),
+    "relu": relu,
+    "relu6": reaching(between(0, 6), "relu6"),
+    "elu": elu,
+    "hardsigmoid": reaching(UNIT, "hardsigmoid"),
+    "softplus": softplus,
+    "softmax": reaching(UNIT, "softmax"),
+    "log_softmax": log_softmax,
+    "logsigmoid": log_softmax,
+    "normalize": reaching(COSINE, "normalize"),
+    "cosine_similarity": reaching(COSINE, "a cosine"),
+    "one_hot": lambda step: derive(step, UNIT, zero=step.evidence("one_hot"))._replace(grad=False),
+    "dropout": dropout,
+    "linear": learned,
+    "mse_loss": loss,
+}
+BINARY: dict[str, Transfer] = {
+    "cdist": distance,
+    "hypot": distance,
+    "atan2": lambda step: derive(step, between(-math.pi, math.pi), step.args[:2]),
+}

@@ -1,0 +1,39 @@
+"""Interpreting a whole script or notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import libcst as cst
+
+from fastnan_lint.analysis.expressions import EVALUATORS
+from fastnan_lint.analysis.functions import survey_definitions
+from fastnan_lint.analysis.interpreter import Interpreter, Survey
+from fastnan_lint.analysis.statements import EXECUTORS
+from fastnan_lint.analysis.value import Step
+
+
+class Trace(NamedTuple):
+    watched: list[Step]  # an expression has one step for each context that it ran in
+    by_node: Mapping[int, Step]  # a step for every expression that is an operation, by its id
+
+
+def interpret(modules: Sequence[cst.Module], watched: frozenset[str]) -> Trace:
+    """Run modules that share one namespace, and return their steps that have a name in `watched`."""
+    run = Interpreter(EVALUATORS, EXECUTORS, watched)
+    for index, module in enumerate(modules):
+        run.frame.module_index = index
+        run.execute(module)
+    survey_definitions(run)
+    return Trace(list(_in_real_contexts([run.survey, *run.surveys.values()])), run.steps)
+
+
+def _in_real_contexts(surveys: Sequence[Survey]) -> Iterator[Step]:
+    """A private helper has all its callers in this file. Where they were followed, they alone count."""
+    followed = {id(step.node) for survey in surveys for step in survey.steps if step.place.followed}
+    for survey in surveys:
+        private = survey.function is not None and survey.function.is_private
+        for step in survey.steps:
+            if not private or step.place.followed or id(step.node) not in followed:
+                yield step

@@ -1,0 +1,87 @@
+"""Questions about the graph of steps that several rules ask. Every walk is bounded, so each costs O(1)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from fastnan_lint.analysis.spellings import words
+from fastnan_lint.analysis.value import Kind, Source, Step, Value
+
+_FARTHEST = 24
+# A bad element stays in its place through these, so a mask can still drop it.
+_ELEMENTWISE = words(
+    "add sub mul div neg pow sqrt rsqrt exp expm1 log log2 log10 log1p abs sin cos tan tanh atan acos asin "
+    "reciprocal clamp join"
+)
+_NON_FINITE_TESTS = ("isnan", "isinf", "isfinite")
+
+
+def downstream(step: Step, through: Callable[[Step], bool]) -> Iterator[tuple[Step, Step]]:
+    """Yield each use of `step`'s result as (maker, user), going on past the users that `through` accepts."""
+    queue = [step]
+    for maker in islice(queue, _FARTHEST):
+        for user in maker.users[:_FARTHEST]:
+            yield maker, user
+            if through(user) and user not in queue:
+                queue.append(user)
+
+
+def ancestry(value: Value) -> Iterator[Value]:
+    """Yield `value` and the nearest values that it was made from."""
+    queue = [value]
+    for current in islice(queue, _FARTHEST):
+        yield current
+        if current.step is not None:
+            queue.extend(current.step.args[:3])
+
+
+def share_data(a: Value, b: Value) -> bool:
+    """Tell whether two values were made from one tensor."""
+    keys = {value.key for value in ancestry(a) if value.source is not Source.FIXED}
+    return any(value.key in keys for value in ancestry(b))
+
+
+def is_elementwise(step: Step) -> bool:
+    return step.name in _ELEMENTWISE
+
+
+def on_arrays(step: Step) -> bool:
+    """Tell whether the step is known to run on tensors or arrays. On Python numbers it raises instead."""
+    if step.result.kind is not Kind.UNKNOWN:
+        return step.result.is_array
+    return any(user.library in ("torch", "numpy") for _, user in downstream(step, is_elementwise))
+
+
+def gradient_flows(step: Step) -> bool:
+    return step.result.grad and (step.library or step.place.ambient) == "torch"
+
+
+def selecting_mask(step: Step) -> tuple[Step, Value] | None:
+    """Return the `where`, fill or index that drops some of `step`'s results, with its mask."""
+    for maker, user in downstream(step, lambda user: is_elementwise(user) or user.name == "where"):
+        if user.name == "where" and any(branch.step is maker for branch in user.args[1:]):
+            return user, user.args[0]
+        if user.name in ("masked_fill", "index") and user.args[0].step is maker:
+            return user, user.args[1]
+    return None
+
+
+def is_patched(step: Step) -> bool:
+    """Tell whether the code looks for non-finite results of this step, or replaces them."""
+    for _, user in downstream(step, is_elementwise):
+        if user.name == "nan_to_num" or user.name in _NON_FINITE_TESTS:
+            return True
+        if user.name in ("eq", "ne") and (user.args[0].key == user.args[1].key or user.args[1].infinite):
+            return True
+    return False
+
+
+def eps_added_after(step: Step) -> Step | None:
+    """Return the step that adds an eps to this one's result, or clamps the result to one."""
+    for user in step.users[:_FARTHEST]:
+        if user.name in ("add", "clamp", "maximum"):
+            others = (*user.args[:2], user.keywords.get("min"))
+            if any(other is not None and other.is_eps for other in others):
+                return user
+    return None

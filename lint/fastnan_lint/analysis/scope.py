@@ -1,0 +1,30 @@
+"""Python's nested namespaces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fastnan_lint.analysis.names import Names
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names of one module, class body, call or comprehension. Their values are in the `State`."""
+
+    parent: Scope | None = None
+    bound: set[str] = field(default_factory=set)
+    imports: dict[str, str] = field(default_factory=dict)
+
+    def owner_of(self, name: str) -> Scope | None:
+        scope: Scope | None = self
+        while scope is not None and name not in scope.bound:
+            scope = scope.parent
+        return scope
+
+    @cached_property
+    def names(self) -> Names:
+        """The visible imports. Read it only once the analysis has ended."""
+        outer = self.parent.names if self.parent else Names({})
+        inherited = {name: dotted for name, dotted in outer.imports.items() if name not in self.bound}
+        return Names(inherited | self.imports, outer.bound | self.bound)

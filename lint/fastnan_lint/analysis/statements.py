@@ -1,0 +1,128 @@
+"""The meaning of each simple statement. Each executor tells whether control can go on past it."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from fastnan_lint.analysis import conventions
+from fastnan_lint.analysis.access import as_array, imported
+from fastnan_lint.analysis.assignment import assign
+from fastnan_lint.analysis.control_flow import CONTROL_FLOW, switch_mode
+from fastnan_lint.analysis.expressions import operate
+from fastnan_lint.analysis.functions import define, define_class
+from fastnan_lint.analysis.interpreter import Executors, Interpreter
+from fastnan_lint.analysis.names import dotted_text, star_names
+from fastnan_lint.analysis.narrowing import facts_if
+from fastnan_lint.analysis.value import NONE, Kind
+
+_EXITS = ("exit", "quit", "sys.exit")
+
+
+def _expression(run: Interpreter, node: cst.Expr) -> bool:
+    expression = node.value
+    if isinstance(expression, cst.SimpleString):
+        return True
+    run.evaluate(expression)
+    if not isinstance(expression, cst.Call):
+        return True
+    name = dotted_text(expression.func) or ""
+    if name.endswith(("set_grad_enabled", "seterr")):
+        switch_mode(run, expression)
+    elif expression.args and _asserts(name):
+        condition = run.steps.get(id(expression.args[0].value))
+        if condition is not None and condition.result.dtype == "bool":
+            run.state.learn(facts_if(condition.result, True, run.state))
+    return name not in _EXITS
+
+
+def _asserts(function: str) -> bool:
+    """Tell `torch._assert(x > 0)`, `check(x > 0)` and their like."""
+    return any(word in function.lower() for word in ("assert", "check", "require", "ensure"))
+
+
+def _assign(run: Interpreter, node: cst.Assign) -> bool:
+    value = run.evaluate(node.value)
+    for target in node.targets:
+        assign(run, target.target, value)
+    return True
+
+
+def _annotated(run: Interpreter, node: cst.AnnAssign) -> bool:
+    if node.value is None:
+        if isinstance(node.target, cst.Name):
+            declared = conventions.declared(node.target.value, node.annotation, conventions.SETTING)
+            run.bind(node.target.value, run.unknown(declared))
+        return True
+    value = run.evaluate(node.value)
+    typed = conventions.by_annotation(node.annotation.annotation) if value.kind is Kind.UNKNOWN else None
+    if typed is not None and typed.is_array:
+        value = as_array(run, value, typed.kind)
+    elif typed is not None and value.step is None:
+        value = run.unknown(typed)
+    assign(run, node.target, value)
+    return True
+
+
+def _augmented(run: Interpreter, node: cst.AugAssign) -> bool:
+    operands = run.evaluate(node.target), run.evaluate(node.value)
+    assign(run, node.target, operate(run, node.operator, node, operands, (node.target, node.value)))
+    return True
+
+
+def _return(run: Interpreter, node: cst.Return) -> bool:
+    run.frame.returns.append(NONE if node.value is None else run.evaluate(node.value))
+    return False
+
+
+def _assert(run: Interpreter, node: cst.Assert) -> bool:
+    test = run.evaluate(node.test)
+    run.state.learn(facts_if(test, True, run.state))
+    return dotted_text(node.test) != "False"
+
+
+def _bind_import(run: Interpreter, name: str, dotted: str, node: cst.CSTNode) -> None:
+    run.note_import(dotted)
+    run.frame.scope.imports[name] = dotted
+    run.bind(name, imported(run, dotted, node))
+
+
+def _import(run: Interpreter, node: cst.Import) -> bool:
+    for alias in node.names:
+        dotted, package = alias.evaluated_name, alias.evaluated_name.partition(".")[0]
+        _bind_import(run, alias.evaluated_alias or package, dotted if alias.asname else package, node)
+    return True
+
+
+def _import_from(run: Interpreter, node: cst.ImportFrom) -> bool:
+    module = "." * len(node.relative) + (dotted_text(node.module) or "")
+    if isinstance(node.names, cst.ImportStar):
+        for name, dotted in star_names(module).items():
+            _bind_import(run, name, dotted, node)
+    else:
+        for alias in node.names:
+            name = alias.evaluated_name
+            origin = star_names(module).get(name, f"{module}.{name}")
+            _bind_import(run, alias.evaluated_alias or name, origin, node)
+    return True
+
+
+def _function(run: Interpreter, node: cst.FunctionDef) -> bool:
+    run.bind(node.name.value, define(run, node))
+    return True
+
+
+EXECUTORS: Executors = {
+    **CONTROL_FLOW,
+    cst.SimpleStatementLine: Interpreter.execute,
+    cst.Expr: _expression,
+    cst.Assign: _assign,
+    cst.AnnAssign: _annotated,
+    cst.AugAssign: _augmented,
+    cst.Return: _return,
+    cst.Assert: _assert,
+    cst.Import: _import,
+    cst.ImportFrom: _import_from,
+    cst.FunctionDef: _function,
+    cst.ClassDef: define_class,
+    **dict.fromkeys([cst.Raise, cst.Break, cst.Continue], lambda run, node: False),
+}

@@ -1,0 +1,51 @@
+from math import inf
+
+from fastnan_lint.analysis.precision import FLOAT16_MAX
+from fastnan_lint.analysis.value import Kind, Step
+from fastnan_lint.analysis.wording import operand_text
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, rule
+
+
+@rule(
+    Code.FLOAT16_OVERFLOW,
+    "float16-overflow",
+    {"add", "sub", "mul", "masked_fill", "where", "half", "pow", "sum", "exp"},
+    summary="A value that does not fit in float16",
+    explanation="""
+        float16 ends at 65504. A mask constant such as -1e9 becomes -inf or raises, a square overflows from
+        256, and a long sum soon after. A fill constant is reported whatever the dtype, because autocast
+        changes that from outside.
+    """,
+    bad="""
+        def additive_mask(mask):
+            return (1 - mask.half()) * -1e9
+
+        result = additive_mask(torch.tensor([True, False]))
+    """,
+    good="""
+        def additive_mask(mask):
+            return (1 - mask.half()) * torch.finfo(torch.float16).min
+
+        result = additive_mask(torch.tensor([True, False]))
+    """,
+    strict_only=True,
+)
+def float16_overflow(step: Step) -> Problem | None:
+    fills = step.name in ("masked_fill", "where")
+    dtypes = {operand.dtype for operand in step.args if operand.kind is not Kind.SCALAR} - {"bool"}
+    in_half = step.name == "half" or dtypes == {"float16"}
+    if in_half or (fills and dtypes == {None} and step.library == "torch"):
+        for operand in step.args:
+            size = operand.range.magnitude
+            if FLOAT16_MAX < size < inf and (operand.range.constant or step.name == "half"):
+                advice = "use torch.finfo(x.dtype).min or .max"
+                return Problem(f"{size:g} does not fit in float16, which ends at 65504", None, advice)
+    if not in_half or step.args[0].range.magnitude <= 1 or step.result.range.magnitude <= FLOAT16_MAX:
+        return None
+    squares = step.name == "pow" or (step.name == "mul" and step.args[0].key == step.args[1].key)
+    if squares or (step.name in ("sum", "exp") and "dtype" not in step.keywords):
+        what = f"{'power' if squares else step.name} of the float16 {operand_text(step)} can pass 65504"
+        sums = tuple(user for user in step.users if user.name == "sum")
+        return Problem(what, None, "call .float() first", covers=sums)
+    return None

@@ -1,0 +1,41 @@
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.value import Kind, Source, Step
+from fastnan_lint.analysis.wording import operand_text
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, rule
+
+
+@rule(
+    Code.INF_TIMES_MASK,
+    "inf-times-mask",
+    {"mul"},
+    summary="Infinity multiplied by a value that can be 0",
+    explanation="""
+        inf times 0 is NaN, so multiplying by a mask spoils exactly the elements that it was meant to leave
+        alone.
+    """,
+    bad="""
+        def hide(logits, mask):
+            return (logits - float("inf") * mask).softmax(-1)
+
+        result = hide(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
+    """,
+    good="""
+        def hide(logits, mask):
+            return logits.masked_fill(mask, torch.finfo(logits.dtype).min).softmax(-1)
+
+        result = hide(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
+    """,
+)
+def inf_times_mask(step: Step) -> Problem | None:
+    if step.result.kind is Kind.SCALAR or relations.is_patched(step):
+        return None
+    for position in (0, 1):
+        other, infinite = step.args[position], step.args[1 - position]
+        if infinite.infinite is None or not other.range.zero or other.margin:
+            continue
+        literal = infinite.range.constant is not None
+        if other.zero or other.dtype == "bool" or (literal and other.source is Source.DATA):
+            what = f"infinity times {operand_text(step, position)} is NaN wherever that is 0"
+            return Problem(what, infinite.infinite, "use masked_fill or where instead of multiplying")
+    return None

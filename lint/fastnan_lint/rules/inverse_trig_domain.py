@@ -1,0 +1,35 @@
+from fastnan_lint.analysis.domains import INVERSE_TRIG, unhandled_breach
+from fastnan_lint.analysis.value import Step
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, problem_from, rule
+
+
+@rule(
+    Code.INVERSE_TRIG_DOMAIN,
+    "inverse-trig-domain",
+    INVERSE_TRIG,
+    summary="acos, asin, atanh or acosh at or past the end of its domain",
+    explanation="""
+        Rounding takes the cosine of two parallel vectors just past 1, where acos and asin are NaN. At
+        exactly 1 their slope is infinite, and so is atanh itself. A clamp to the closed interval is enough
+        on current torch, but gave NaN gradients on older versions, so it is reported with --strict.
+    """,
+    bad="""
+        def angle(a, b):
+            return torch.acos(F.cosine_similarity(a, b))
+
+        result = angle(torch.tensor([[1.0, 0.0]], requires_grad=True), torch.tensor([[2.0, 0.0]]))
+    """,
+    good="""
+        def angle(a, b):
+            return torch.acos(F.cosine_similarity(a, b).clamp(-1 + 1e-6, 1 - 1e-6))
+
+        result = angle(torch.tensor([[1.0, 0.0]], requires_grad=True), torch.tensor([[2.0, 0.0]]))
+    """,
+)
+def inverse_trig_domain(step: Step) -> Problem | None:
+    breach = unhandled_breach(step)
+    if breach is None:
+        return None
+    advice = "clamp it to at least 1 + 1e-6" if step.name == "acosh" else "clamp it to [-1 + 1e-6, 1 - 1e-6]"
+    return problem_from(breach, step, f"{step.name} of", advice)

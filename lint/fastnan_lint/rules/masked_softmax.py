@@ -1,0 +1,55 @@
+from itertools import islice
+
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.value import Source, Step, Value
+from fastnan_lint.analysis.wording import operand_text
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, rule
+
+
+@rule(
+    Code.MASKED_SOFTMAX,
+    "masked-softmax",
+    {"softmax", "log_softmax"},
+    summary="Softmax of a row that may be all -inf",
+    explanation="""
+        If a mask hides a whole row, as padding does, its softmax is 0 / 0. A causal mask keeps the diagonal
+        and a top-k filter keeps the best entry, so neither is reported.
+    """,
+    bad="""
+        def attend(scores, mask):
+            return scores.masked_fill(~mask, float("-inf")).softmax(-1)
+
+        result = attend(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([False, False]))
+    """,
+    good="""
+        def attend(scores, mask):
+            return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
+
+        result = attend(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([False, False]))
+    """,
+    strict_only=True,
+)
+def masked_softmax(step: Step) -> Problem | None:
+    scores = step.args[0]
+    if scores.infinite is None or relations.is_patched(step) or relations.selecting_mask(step):
+        return None
+    for value in relations.ancestry(scores):
+        fill = value.made_by("masked_fill", "where")
+        if fill is None or not any(operand.infinite and operand.range.constant for operand in fill.args):
+            continue
+        mask = fill.args[0 if fill.name == "where" else 1]
+        if not _keeps_an_entry(mask, fill):
+            what = f"{step.name} of {operand_text(step)} is NaN for a row that is masked throughout"
+            return Problem(what, fill.evidence("a fill with -inf"), "fill with torch.finfo(x.dtype).min")
+    return None
+
+
+def _keeps_an_entry(mask: Value, fill: Step) -> bool:
+    """Tell a triangle, a mask built from sizes alone, and a cut-off taken from the scores themselves."""
+    if mask.source is Source.FIXED or (mask.made_by("triu", "tril") and not mask.made_by("and", "or")):
+        return True
+    test = mask.made_by("lt", "le", "gt", "ge")
+    if test is None:
+        return any(value.made_by("triu", "tril") for value in islice(relations.ancestry(mask), 2))
+    return test.args[0].key in {value.key for value in fill.args} and test.args[1].range.constant is None

@@ -1,0 +1,68 @@
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.domains import DIVISIONS, LOGS, ROOTS, Breach, unhandled_breach
+from fastnan_lint.analysis.value import Step, Value
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, problem_from, rule
+
+
+@rule(
+    Code.MISPLACED_EPS,
+    "misplaced-eps",
+    LOGS | DIVISIONS | ROOTS,
+    summary="An eps that does not guard the operation beside it",
+    explanation="""
+        An eps helps only inside the operand that can be 0. It does nothing when it is added to the result
+        of a division, log or square root, to the numerator alone, to one of two factors, or with the wrong
+        sign.
+    """,
+    bad="""
+        def shares(x, eps=1e-6):
+            return x / x.sum() + eps
+
+        result = shares(torch.tensor([0.0, 0.0], requires_grad=True))
+    """,
+    good="""
+        def shares(x, eps=1e-6):
+            return x / (x.sum() + eps)
+
+        result = shares(torch.tensor([0.0, 0.0], requires_grad=True))
+    """,
+)
+def misplaced_eps(step: Step) -> Problem | None:
+    breach = unhandled_breach(step)
+    if breach is None or breach.operand.lost_eps:
+        return None
+    found = _stray_eps(step, breach)
+    if found is None:
+        return None
+    action = "division by" if step.name in DIVISIONS else f"{step.name} of"
+    advice = (
+        "put the eps in the denominator" if step.name in DIVISIONS else f"add the eps inside the {step.name}"
+    )
+    problem = problem_from(breach, step, action, advice)
+    # Optimizers add their eps after a square root on purpose, so there the eps is no evidence.
+    strict = problem.strict and (step.name in ROOTS or not relations.on_arrays(step))
+    return problem._replace(what=f"the eps {found} does not guard the {problem.what}", strict=strict)
+
+
+def _stray_eps(step: Step, breach: Breach) -> str | None:
+    """Say where the eps is."""
+    after = relations.eps_added_after(step)
+    if after is not None and (breach.in_gradient or step.name not in ROOTS):
+        # In `log(a / b + eps)` the eps is where it should be, for the log.
+        return None if any(user.name in LOGS | ROOTS for user in after.users) else "after it"
+    if step.name == "div" and _adds_eps(step.args[0]):
+        return "in the numerator"
+    maker = breach.operand.step
+    if maker is not None and maker.name == "mul" and any(map(_adds_eps, maker.args)):
+        return "on one factor"
+    if maker is not None and maker.name == "sub" and breach.evidence:
+        subtracted = maker.args[1]
+        if _adds_eps(subtracted) or (subtracted.is_eps and step.name not in DIVISIONS):
+            return "that is subtracted"
+    return None
+
+
+def _adds_eps(value: Value) -> bool:
+    total = value.made_by("add")
+    return total is not None and any(term.is_eps for term in total.args)

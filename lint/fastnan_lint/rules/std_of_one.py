@@ -1,0 +1,44 @@
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.value import Source, Step
+from fastnan_lint.analysis.wording import operand_text
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, rule
+
+
+@rule(
+    Code.STD_OF_ONE,
+    "std-of-one",
+    {"std", "var"},
+    summary="Standard deviation of what may be one element",
+    explanation="""
+        torch divides by n - 1, so the standard deviation or variance of one element is NaN, and no eps
+        mends it. The last batch of an epoch and a boolean selection are the usual ways to get one. Feature
+        axes are trusted to be longer.
+    """,
+    bad="""
+        def spread(x, mask):
+            return x[mask].std()
+
+        result = spread(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
+    """,
+    good="""
+        def spread(x, mask):
+            return x[mask].std(correction=0)
+
+        result = spread(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
+    """,
+    strict_only=True,
+)
+def std_of_one(step: Step) -> Problem | None:
+    x, axis = step.args[0], step.arg(1, "dim", "axis")
+    correction = step.arg(2, "unbiased", "correction", "ddof")
+    corrected = step.library == "torch" if correction is None else correction.range.constant != 0
+    over_rows = axis is None or axis.range.constant == 0
+    if not corrected or not (over_rows or x.selection) or x.source is Source.FIXED:
+        return None
+    if (step.count is not None and (step.count.lo > 1 or not step.count.holds(1))) or relations.is_patched(
+        step
+    ):
+        return None
+    what = f"{step.name} of {operand_text(step)} is NaN if that has one element"
+    return Problem(what, None, "check its length first, or pass correction=0")

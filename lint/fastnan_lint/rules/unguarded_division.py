@@ -1,0 +1,40 @@
+from fastnan_lint.analysis.domains import DIVISIONS, unhandled_breach
+from fastnan_lint.analysis.value import Step
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, problem_from, rule
+
+
+@rule(
+    Code.UNGUARDED_DIVISION,
+    "unguarded-division",
+    DIVISIONS,
+    summary="Division by a value that can be 0",
+    explanation="""
+        A sum, norm, spread, maximum or difference of data is 0 for an empty mask, a silent clip or a
+        constant column. A tensor divided by 0 is inf or NaN, without an error. Sizes and config scalars are
+        trusted not to be 0.
+    """,
+    bad="""
+        def masked_mean(x, mask):
+            return (x * mask).sum() / mask.sum()
+
+        result = masked_mean(torch.tensor([1.0, 2.0], requires_grad=True), torch.zeros(2))
+    """,
+    good="""
+        def masked_mean(x, mask):
+            return (x * mask).sum() / mask.sum().clamp(min=1)
+
+        result = masked_mean(torch.tensor([1.0, 2.0], requires_grad=True), torch.zeros(2))
+    """,
+)
+def unguarded_division(step: Step) -> Problem | None:
+    breach = unhandled_breach(step)
+    if breach is None:
+        return None
+    if breach.operand.made_by("norm"):
+        advice = "clamp the norm to a small minimum"
+    elif breach.operand.range.lo < 0 and not breach.operand.made_by("sum", "mean", "amax"):
+        advice = "keep the denominator away from 0"
+    else:
+        advice = "clamp the denominator or add an eps to it"
+    return problem_from(breach, step, "division by", advice)

@@ -1,0 +1,36 @@
+from fastnan_lint.analysis.domains import exponent_of, unhandled_breach
+from fastnan_lint.analysis.value import Step
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, problem_from, rule
+
+
+@rule(
+    Code.UNGUARDED_POWER,
+    "unguarded-power",
+    {"pow"},
+    summary="Fractional or negative power of a value that can be 0 or negative",
+    explanation="""
+        A negative base with a fractional exponent is NaN, and 0 with a negative exponent is inf. For an
+        exponent between 0 and 1 the value at 0 is fine but the slope is infinite, as in a focal loss with a
+        gamma below 1.
+    """,
+    bad="""
+        def focal_weight(logits, gamma=0.5):
+            return (1 - logits.sigmoid()) ** gamma
+
+        result = focal_weight(torch.tensor([30.0], requires_grad=True))
+    """,
+    good="""
+        def focal_weight(logits, gamma=0.5):
+            return (1 - logits.sigmoid()).clamp(min=1e-6) ** gamma
+
+        result = focal_weight(torch.tensor([30.0], requires_grad=True))
+    """,
+)
+def unguarded_power(step: Step) -> Problem | None:
+    exponent = exponent_of(step)
+    breach = None if exponent in (0.5, -0.5) else unhandled_breach(step)
+    if breach is None:
+        return None
+    action = "power of" if exponent is None else f"power {exponent:.3g} of"
+    return problem_from(breach, step, action, "clamp the base to a small positive minimum")

@@ -1,0 +1,41 @@
+from fastnan_lint.analysis.domains import ROOTS, exponent_of, unhandled_breach
+from fastnan_lint.analysis.value import Step
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, problem_from, rule
+
+
+@rule(
+    Code.UNGUARDED_SQRT,
+    "unguarded-sqrt",
+    ROOTS,
+    summary="Square root of a value that can be negative, or 0 under a gradient",
+    explanation="""
+        The square root of a negative number is NaN, and rounding makes many a difference slightly negative.
+        At 0 the value is fine but the slope is infinite, so a hand-written norm gives NaN gradients for
+        equal points. The built-in norms do not.
+    """,
+    bad="""
+        def distance(a, b):
+            return (a - b).pow(2).sum().sqrt()
+
+        result = distance(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
+    """,
+    good="""
+        def distance(a, b):
+            return torch.linalg.vector_norm(a - b)
+
+        result = distance(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
+    """,
+)
+def unguarded_sqrt(step: Step) -> Problem | None:
+    exponent = exponent_of(step)
+    breach = unhandled_breach(step) if exponent in (0.5, -0.5) else None
+    if breach is None:
+        return None
+    if breach.in_gradient and breach.evidence and breach.evidence.cause == "a sum of squares":
+        advice = "use torch.linalg.vector_norm, or add an eps inside the root"
+    else:
+        advice = "clamp it to a small positive minimum"
+    return problem_from(
+        breach, step, "square root of" if exponent == 0.5 else "inverse square root of", advice
+    )

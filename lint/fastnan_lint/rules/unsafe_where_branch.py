@@ -1,0 +1,54 @@
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.domains import DIVISIONS, PARTIAL, breach_of
+from fastnan_lint.analysis.exponentials import can_overflow
+from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.wording import operand_text
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, rule
+
+
+@rule(
+    Code.UNSAFE_WHERE_BRANCH,
+    "unsafe-where-branch",
+    PARTIAL | {"exp", "expm1"},
+    summary="A where() whose rejected branch poisons the gradient",
+    explanation="""
+        torch.where computes both branches for every element. The rejected elements get a gradient of 0, and
+        0 times their infinite slope is NaN. Make the input safe before the operation, instead of dropping
+        its result afterwards.
+    """,
+    bad="""
+        def safe_ratio(x, y):
+            return torch.where(y != 0, x / y, 0.0)
+
+        result = safe_ratio(torch.tensor([1.0], requires_grad=True), torch.zeros(1))
+    """,
+    good="""
+        def safe_ratio(x, y):
+            return torch.where(y != 0, x / torch.where(y != 0, y, 1.0), 0.0)
+
+        result = safe_ratio(torch.tensor([1.0], requires_grad=True), torch.zeros(1))
+    """,
+)
+def unsafe_where_branch(step: Step) -> Problem | None:
+    selection = relations.selecting_mask(step) if relations.gradient_flows(step) else None
+    if selection is None:
+        return None
+    chooser, mask = selection
+    if step.name in PARTIAL:
+        breach = breach_of(step)
+        if breach is None:
+            return None
+        operand, position = breach.operand, breach.position
+    elif can_overflow(step):
+        operand, position = step.args[0], 0
+    else:
+        return None
+    if not relations.share_data(mask, operand):
+        return None
+    action = "division by" if step.name in DIVISIONS else f"{step.name} of"
+    return Problem(
+        f"{action} {operand_text(step, position)} gives the rejected elements a NaN gradient",
+        chooser.evidence("where" if chooser.name == "where" else "a mask"),
+        "replace or clamp those elements before the operation",
+    )

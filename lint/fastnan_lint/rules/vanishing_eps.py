@@ -1,0 +1,66 @@
+from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.domains import DIVISIONS, LOGS, PARTIAL, unhandled_breach
+from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.wording import operand_text
+from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.rule import Problem, problem_from, rule
+
+_ADVICE = "use a larger eps, such as torch.finfo(x.dtype).eps"
+_LEAST_NORMAL = 3e-39  # the inverse of anything smaller overflows float32
+_LEAST_DIVISOR = 5e-20  # and so does the inverse square of this
+_LEAST_FOR_ANY_DTYPE = 9e-13  # just under torch's own smallest default
+
+
+@rule(
+    Code.VANISHING_EPS,
+    "vanishing-eps",
+    PARTIAL | {"configure", "normalize", "cosine_similarity", "linear"},
+    summary="An eps that is 0, rounded away or too small to help",
+    explanation="""
+        float32 has about seven digits, so 1 - 1e-8 is 1, and float16 holds nothing below 6e-8. An eps below
+        1e-19 survives in float32, but the gradient of a division squares it. With --strict, an eps below
+        1e-12 is reported on a tensor of unknown dtype too.
+    """,
+    bad="""
+        def log_miss(p):
+            return torch.log(1 - p.clamp(max=1 - 1e-8))
+
+        result = log_miss(torch.tensor([1.0], requires_grad=True))
+    """,
+    good="""
+        def log_miss(p):
+            return torch.log(1 - p.clamp(max=1 - 1e-6))
+
+        result = log_miss(torch.tensor([1.0], requires_grad=True))
+    """,
+)
+def vanishing_eps(step: Step) -> Problem | None:
+    if step.name not in PARTIAL:
+        eps = step.keywords.get("eps")
+        if step.library != "torch" or eps is None or eps.range.constant != 0:
+            return None
+        return Problem(
+            "eps is 0, so a constant input or a zero gradient gives 0 / 0", None, "keep the default eps"
+        )
+    action = "division by" if step.name in DIVISIONS else f"{step.name} of"
+    breach = unhandled_breach(step)
+    if breach is None:
+        return _too_small(step, action) if step.name in LOGS | DIVISIONS else None
+    if breach.operand.lost_eps is None:
+        return None
+    return problem_from(breach._replace(evidence=breach.operand.lost_eps), step, action, _ADVICE)
+
+
+def _too_small(step: Step, action: str) -> Problem | None:
+    position = 1 if step.name == "div" else 0
+    operand = step.args[position]
+    guard = operand.made_by("add", "clamp", "maximum")
+    if guard is None or operand.precision != "float32" or not 0 < operand.margin < _LEAST_FOR_ANY_DTYPE:
+        return None
+    least = _LEAST_DIVISOR if step.name in DIVISIONS else _LEAST_NORMAL
+    overflows = operand.margin < least and operand.grad and relations.gradient_flows(step)
+    if not overflows and (operand.dtype is not None or not relations.on_arrays(step)):
+        return None
+    outcome = "is too small to keep the gradient finite" if overflows else "is 0 in float16"
+    what = f"the eps in the {action} {operand_text(step, position)} {outcome}"
+    return Problem(what, guard.evidence(f"eps of {operand.margin:.0e}"), _ADVICE, strict=not overflows)
