@@ -29,6 +29,9 @@ class ParsedCell:
     def holds(self, node: cst.CSTNode) -> bool:
         return self._positions.holds(node)
 
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._positions.parent(node)
+
     def span(self, node: cst.CSTNode, *, parentheses: bool = False) -> Span:
         """Return where `node` is in `text`, by default without the parentheses around it."""
         start, end = self._positions.span(node, parentheses=parentheses)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastnan_lint.catalogue import Code
 from fastnan_lint.findings import SourceError, UsageError
-from fastnan_lint.patterns import Patterns, user_patterns
+from fastnan_lint.patterns import UserPatterns
 from fastnan_lint.rule_selectors import apply_selectors, nearest, read_selectors
 
 KEYS = ("select", "ignore", "exclude", "per-file-ignores", "strict")
@@ -24,7 +24,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class _FileIgnores:
-    patterns: Patterns
+    patterns: UserPatterns
     negated: bool  # applies to the files that do not match
     selectors: tuple[str, ...]
 
@@ -36,7 +36,7 @@ class Options:
     root: str
     select: tuple[str, ...] | None = None
     ignore: tuple[str, ...] = ()
-    exclude: Patterns | None = None
+    exclude: UserPatterns | None = None
     per_file_ignores: tuple[_FileIgnores, ...] | None = None
     strict: bool | None = None
 
@@ -69,9 +69,9 @@ def _strings(value: Any, origin: str) -> list[str]:
     return value
 
 
-def _patterns(root: str, patterns: Iterable[str], origin: str) -> Patterns:
+def _patterns(root: str, patterns: Iterable[str], origin: str) -> UserPatterns:
     try:
-        return user_patterns(root, patterns)
+        return UserPatterns(root, patterns)
     except ValueError as error:
         raise UsageError(f"{origin}: {error}") from None
 
@@ -136,7 +136,7 @@ class Configuration:
         """Return the folder of the file's project, or else the current one."""
         return (self._project(os.path.dirname(path)) or self._flags).root
 
-    def exclude(self, folder: str) -> Patterns | None:
+    def exclude(self, folder: str) -> UserPatterns | None:
         """Return the patterns that exclude entries of `folder`."""
         project = self._project(folder)
         return self._flags.exclude or (project.exclude if project else None)
@@ -148,7 +148,7 @@ class Configuration:
         codes = apply_selectors(Code, project.select, project.ignore)
         codes = apply_selectors(codes, flags.select, flags.ignore)
         for entry in flags.per_file_ignores or project.per_file_ignores or ():
-            if bool(entry.patterns.verdict(path, outer_root=outer_root)) != entry.negated:
+            if entry.patterns.match(path, outer_root=outer_root) != entry.negated:
                 codes = apply_selectors(codes, None, entry.selectors)
         select = flags.select or project.select or ()
         return Selection(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastnan_lint.config import Configuration, Selection
 from fastnan_lint.findings import Problem
-from fastnan_lint.patterns import Patterns, relative_to
+from fastnan_lint.patterns import UserPatterns, relative_to
 
 _EXTENSIONS = (".py", ".pyw", ".ipynb")
 _ENVIRONMENTS = (".direnv", ".eggs", ".nox", ".pixi", ".tox", ".venv", "site-packages", "venv")
@@ -83,7 +83,7 @@ class Discovery:
         roots = (self._here, self._configuration.root(path))
         while (parent := os.path.dirname(path)) != path:
             exclude = self._configuration.exclude(parent)
-            if exclude and exclude.verdict(path, is_folder=is_folder):
+            if exclude and exclude.match(path, is_folder=is_folder, outer_root=None if is_folder else parent):
                 return True
             if is_folder and any(relative_to(path, root) for root in roots) and _is_skipped(path):
                 return True
@@ -103,17 +103,17 @@ class Discovery:
                     continue
                 if ignored.matches(entry.path, is_folder=is_folder):
                     continue
-                if exclude and exclude.verdict(entry.path, is_folder=is_folder, outer_root=top):
+                if exclude and exclude.match(entry.path, is_folder=is_folder, outer_root=top):
                     continue
                 if is_folder:
                     pending.append((entry.path, ignored))
                 else:
                     yield entry.path
 
-    def _exclude_within(self, folder: str, top: str) -> Patterns | None:
+    def _exclude_within(self, folder: str, top: str) -> UserPatterns | None:
         """Patterns that exclude the named folder itself give way to the user, who asked for it."""
         exclude = self._configuration.exclude(folder)
-        return None if exclude and exclude.verdict(top, is_folder=True) else exclude
+        return None if exclude and exclude.match(top, is_folder=True) else exclude
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         try:

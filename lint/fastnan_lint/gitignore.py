@@ -1,7 +1,6 @@
 """Which paths git ignores."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +24,7 @@ def _is_pattern(line: str) -> bool:
     """Git passes over a malformed line, where pathspec raises."""
     try:
         Patterns("", [line])
-    except (ValueError, re.error):
+    except ValueError:
         return False
     return True
 
@@ -44,7 +43,7 @@ class Ignored:
         return Ignored(_read(os.path.join(folder, ".gitignore"), folder) + outer)
 
     def matches(self, path: str, *, is_folder: bool) -> bool:
-        verdicts = (layer.verdict(path, is_folder=is_folder) for layer in self.layers)
+        verdicts = (layer.own_verdict(path, is_folder=is_folder) for layer in self.layers)
         return next((verdict for verdict in verdicts if verdict is not None), False)
 
 

@@ -1,7 +1,9 @@
 """Patterns in the syntax of .gitignore, matched below one folder and never against its parents' names."""
 
 import os
+import re
 from collections.abc import Iterable
+from fnmatch import fnmatch
 
 
 def relative_to(path: str, folder: str) -> str | None:
@@ -17,26 +19,46 @@ class Patterns:
         from pathspec import GitIgnoreSpec  # slow to import, and a run on one file rarely needs it
 
         self.root = root
-        self._spec = GitIgnoreSpec.from_lines(lines)
+        self._lines = [line for line in lines if line]
+        try:
+            self._spec = GitIgnoreSpec.from_lines(self._lines)
+        except re.error as error:
+            raise ValueError(f"invalid pattern: {error.msg}") from None
 
-    def verdict(self, path: str, *, is_folder: bool = False, outer_root: str | None = None) -> bool | None:
+    def own_verdict(self, path: str, *, is_folder: bool) -> bool | None:
         """Return True for a match, False for a match of a `!` pattern, and None if no pattern speaks.
 
-        A path that is not below the root is seen from `outer_root`, if there is one.
+        As in git, a pattern that matches only a folder above `path` does not speak.
         """
+        relative = relative_to(path, self.root)
+        if not relative:
+            return None
+        result = self._spec.check_file(relative + "/" * is_folder)
+        if result.index is None or "/" not in relative:
+            return result.include
+        folder, _, name = relative.rpartition("/")
+        last_part = self._lines[result.index].strip().lstrip("!").rstrip("/").rpartition("/")[2]
+        is_inherited = self._spec.check_file(f"{folder}/").index == result.index
+        return None if is_inherited and not fnmatch(name, last_part) else result.include
+
+
+class UserPatterns(Patterns):
+    """Patterns as people write them in settings, where `./a`, `../a` and an absolute path mean a path."""
+
+    def __init__(self, root: str, patterns: Iterable[str]) -> None:
+        patterns = list(patterns)
+        super().__init__(root, (re.sub(r"^\./", "/", pattern.replace(os.sep, "/")) for pattern in patterns))
+        paths = (
+            os.path.normpath(os.path.join(root, pattern))
+            for pattern in patterns
+            if os.path.isabs(pattern) or pattern.startswith("..")
+        )
+        # `/src` is also how .gitignore says "src, at the top", even in a project that lies below /src.
+        self._paths = [path for path in paths if not fnmatch(root + os.sep, path + os.sep + "*")]
+
+    def match(self, path: str, *, is_folder: bool = False, outer_root: str | None = None) -> bool:
+        """A path that is not below the root is seen from `outer_root`, if there is one."""
+        if any(fnmatch(path + os.sep, named + os.sep + "*") for named in self._paths):
+            return True
         relative = relative_to(path, self.root) or (outer_root and relative_to(path, outer_root))
-        return self._spec.check_file(relative + "/" * is_folder).include if relative else None
-
-
-def user_patterns(root: str, patterns: Iterable[str]) -> Patterns:
-    """Read patterns as people write them in options, where `./a` and an absolute path mean a path."""
-    lines = []
-    for pattern in patterns:
-        if os.sep == "\\":
-            pattern = pattern.replace("\\", "/")
-        if pattern.startswith("./"):
-            pattern = pattern[1:]
-        elif os.path.isabs(pattern) and (inside := relative_to(os.path.normpath(pattern), root)):
-            pattern = "/" + inside
-        lines.append(pattern)
-    return Patterns(root, lines)
+        return bool(relative) and self._spec.match_file(f"{relative}{'/' * is_folder}")

@@ -31,12 +31,16 @@ class _Recorder(CodegenState):
         super().__init__(module.default_indent, module.default_newline)
         self.first_token: dict[cst.CSTNode, int] = {}
         self.end_token: dict[cst.CSTNode, int] = {}
+        self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
+        self._open: cst.CSTNode = module
 
     def before_codegen(self, node: cst.CSTNode) -> None:
         self.first_token[node] = len(self.tokens)
+        self.parents[node], self._open = self._open, node
 
     def after_codegen(self, node: cst.CSTNode) -> None:
         self.end_token[node] = len(self.tokens)
+        self._open = self.parents[node]
 
     def record_syntactic_position(  # type: ignore[override]
         self, node: cst.CSTNode, **_: Any
@@ -63,6 +67,10 @@ class Positions:
             statement._codegen(self._recorder)
             self._align()
         return True
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        self.holds(node)
+        return self._recorder.parents[node]
 
     def span(self, node: cst.CSTNode, *, parentheses: bool = False) -> Span:
         """Return the span of the code of `node`, by default without the parentheses around it."""

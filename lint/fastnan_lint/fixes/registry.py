@@ -1,9 +1,46 @@
 """Which fixes to try for which rule."""
 
+from collections.abc import Callable
+
+from fastnan_lint.catalogue import Code
 from fastnan_lint.cells import ParsedCell
 from fastnan_lint.engine import Hazard
+from fastnan_lint.fixes import anomaly_mode, exponentials, guards, logarithms, nan_comparison
 from fastnan_lint.fixes.fix import Fix
+from fastnan_lint.fixes.site import Site
+
+_Fixer = Callable[[Site], Fix | None]
+
+_STABLE_LOGS = (logarithms.log_softmax, logarithms.log_sigmoid)
+_STABLE_EXPS = (
+    exponentials.softplus,
+    exponentials.logaddexp,
+    exponentials.logsumexp,
+    exponentials.softmax,
+    exponentials.sigmoid,
+)
+# The first fixer that has something to offer wins, so the safe ones come first.
+_FIXERS: dict[Code, tuple[_Fixer, ...]] = {
+    Code.UNGUARDED_LOG: (*_STABLE_LOGS, *_STABLE_EXPS, guards.clamp_operand),
+    Code.UNGUARDED_DIVISION: (*_STABLE_EXPS, guards.pad_denominator),
+    Code.MISPLACED_EPS: (
+        guards.move_eps_inside,
+        guards.pad_denominator,
+        guards.clamp_operand,
+        guards.clamp_base,
+    ),
+    Code.UNGUARDED_SQRT: (guards.clamp_operand, guards.clamp_base),
+    Code.ANOMALY_MODE: (anomaly_mode.remove_anomaly_mode,),
+    Code.LOG_OF_SOFTMAX: (*_STABLE_LOGS, guards.clamp_operand),
+    Code.UNSTABLE_EXP: _STABLE_EXPS,
+    Code.UNGUARDED_POWER: (guards.clamp_base,),
+    Code.INVERSE_TRIG_DOMAIN: (guards.clamp_operand,),
+    Code.NAN_COMPARISON: (nan_comparison.isnan,),
+}
 
 
 def propose_fix(hazard: Hazard, cell: ParsedCell) -> Fix | None:
+    for fixer in _FIXERS.get(hazard.code, ()):
+        if fix := fixer(Site(hazard, cell)):
+            return fix
     return None

@@ -13,19 +13,19 @@ def unified_diff(before: Inspection, after: Inspection) -> str:
     old_cells, new_cells = before.document.cells, after.document.cells
     if None in old_cells:
         old, new = (side.data.decode(errors="surrogateescape") for side in (before, after))
-        return "".join(_diff(before.name, old, new))
+        label = printable(before.name) + "\t" * (" " in before.name)  # shows `patch` where the name ends
+        return "".join(_diff(label, old, new))
     lines: list[str] = []
     for number, cell in old_cells.items():
         old, new = (
             source.original.encode(errors="backslashreplace").decode().removesuffix("\n") + "\n"
             for source in (cell, new_cells[number])
         )
-        lines += _diff(f"{before.name}:cell {number}", old, new)
+        lines += _diff(printable(f"{before.name}:cell {number}"), old, new)
     return "".join(lines)
 
 
-def _diff(name: str, old: str, new: str) -> Iterator[str]:
+def _diff(label: str, old: str, new: str) -> Iterator[str]:
     old_lines, new_lines = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (old, new))
-    label = printable(name) + "\t" * (" " in name)  # the tab tells `patch` where such a name ends
     for line in difflib.unified_diff(old_lines, new_lines, label, label):
         yield printable_patch(line) + ("" if line.endswith("\n") else "\n\\ No newline at end of file\n")

@@ -1,0 +1,110 @@
+"""Spelling a library's function as the code at hand would, with a new import only as the last resort."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+
+import libcst as cst
+
+from fastnan_lint.analysis.names import Names, dotted_text
+from fastnan_lint.cells import ParsedCell
+from fastnan_lint.edits import Edit
+from fastnan_lint.lexing import logical_line_end
+from fastnan_lint.lines import newline_of
+
+# A module, the name that it usually goes by, and the import that binds that name; the narrowest first.
+_USUAL_IMPORTS = (
+    ("torch.nn.functional", "F", "import torch.nn.functional as F"),
+    ("torch", "torch", "import torch"),
+    ("numpy", "np", "import numpy as np"),
+    ("numpy", "numpy", "import numpy"),
+    ("scipy.special", "special", "from scipy import special"),
+    ("math", "math", "import math"),
+)
+# Their values have methods named like torch's, but not all of torch's.
+_RIVALS = frozenset({"jittor", "mindspore", "mlx", "mxnet", "oneflow", "paddle", "polars", "tinygrad"})
+
+
+class Namespace:
+    """Serves one fix, and remembers the import that it needs."""
+
+    def __init__(self, names: Names, cell: ParsedCell) -> None:
+        self._names, self._cell = names, cell
+        self.new_import: Edit | None = None
+        self.lacks_a_name = False
+
+    def uses(self, package: str) -> bool:
+        return any(target.partition(".")[0] == package for target in self._names.imports.values())
+
+    def has_rival_tensors(self) -> bool:
+        return any(map(self.uses, _RIVALS))
+
+    def existing(self, dotted: str) -> str | None:
+        """Return how to write `dotted` without a new import, if that can be done."""
+        return self._at_run_time.spelling(dotted)
+
+    def spell(self, dotted: str) -> str:
+        if spelling := self.existing(dotted):
+            return spelling
+        for module, name, statement in _USUAL_IMPORTS:
+            if dotted.startswith(f"{module}.") and self._is_free(name):
+                edit = self._insertion(statement)
+                self.lacks_a_name |= self.new_import not in (None, edit)
+                self.new_import = edit
+                return name + dotted.removeprefix(module)
+        self.lacks_a_name = True
+        return dotted
+
+    def _is_free(self, name: str) -> bool:
+        # A star import may have brought the name, so any use of it counts.
+        is_used = re.search(rf"^[^#\n]*(?<![\w.])(?<!from )(?<!import ){name}\b", self._cell.text, re.M)
+        return name not in self._names.bound and not is_used
+
+    @cached_property
+    def _at_run_time(self) -> Names:
+        """The visible names, less those that are imported only for type checkers."""
+        if "TYPE_CHECKING" not in self._cell.text:
+            return self._names
+        for_checkers, for_real = set(), set()
+        for statement in self._cell.module.body:
+            if isinstance(statement, cst.If) and "TYPE_CHECKING" in (dotted_text(statement.test) or ""):
+                for_checkers |= {name for line in statement.body.body for name in _imported_names(line)}
+            else:
+                for_real |= _imported_names(statement)
+        absent = for_checkers - for_real
+        imports = {name: target for name, target in self._names.imports.items() if name not in absent}
+        return replace(self._names, imports=imports)
+
+    def _insertion(self, statement: str) -> Edit:
+        """Put an import after the docstring and the imports at the top, or else before the first code."""
+        cell, body = self._cell, self._cell.module.body
+        newline = newline_of(cell.text)
+        preamble = next((index for index, line in enumerate(body) if not _is_preamble(line, index)), 0)
+        start = cell.span(body[max(preamble - 1, 0)]).start
+        line = cell.place(start).line
+        text = cell.lines.text(line)
+        indent = text[: len(text) - len(text.lstrip(" \t"))]  # a whole notebook cell may be indented
+        if preamble:
+            end = logical_line_end(cell.text, start)
+            return Edit(end, end, newline + indent + statement)
+        start = cell.lines.offset(line, 1)
+        return Edit(start, start, indent + statement + newline)
+
+
+def _imported_names(line: cst.CSTNode) -> set[str]:
+    return {
+        (alias.evaluated_alias or alias.evaluated_name).partition(".")[0]
+        for statement in (line.body if isinstance(line, cst.SimpleStatementLine) else [line])
+        if isinstance(statement, cst.Import | cst.ImportFrom)
+        and not isinstance(statement.names, cst.ImportStar)
+        for alias in statement.names
+    }
+
+
+def _is_preamble(line: cst.BaseStatement, index: int) -> bool:
+    match line:
+        case cst.SimpleStatementLine(body=[cst.Expr(value=cst.SimpleString() | cst.ConcatenatedString())]):
+            return index == 0
+        case cst.SimpleStatementLine(body=statements):
+            return all(isinstance(statement, cst.Import | cst.ImportFrom) for statement in statements)
+    return False
