@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fastnan.diagnosis.record import Diagnosis
+from fastnan.views.html import incident_html
 
 Trigger = Literal[
     "loss",
@@ -95,6 +96,9 @@ class Incident:
         details = [] if self.diagnosis is None else [str(self.diagnosis)]
         body = "\n".join([*details, *self.measurements(), *self.notes])
         return f"{self.headline}\n{textwrap.indent(body, '  ')}".rstrip()
+
+    def _repr_html_(self) -> str:
+        return str(incident_html(self))
 
 
 def list_damage(damage: Sequence[Damage]) -> str:

@@ -1,4 +1,4 @@
-"""An exponential gate overflows and the inf is kept in a plain-attribute hidden state that outlives the batch."""
+"""An exponential gate overflows, and the inf is kept in a hidden state that outlives the batch."""
 
 import torch
 import torch.nn.functional as F

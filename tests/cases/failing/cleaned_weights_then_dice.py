@@ -1,4 +1,4 @@
-"""Infinite weights of absent classes are zeroed on purpose; an unlabelled image then makes the Dice ratio 0/0."""
+"""Infinite weights of absent classes are zeroed on purpose; an unlabelled image then makes Dice 0/0."""
 
 import torch
 import torch.nn.functional as F

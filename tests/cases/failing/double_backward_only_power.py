@@ -1,4 +1,4 @@
-"""A 1.5 power has a finite first derivative at zero but an infinite second one, reached by a gradient penalty."""
+"""A 1.5 power has an infinite second derivative at zero, which only a gradient penalty reaches."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Student probabilities passed as kl_div's target underflow to zero, giving a finite loss and NaN gradients."""
+"""Probabilities passed as the target of kl_div underflow to zero: a finite loss, but NaN gradients."""
 
 import torch
 import torch.nn.functional as F

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test check bench notebooks docs
+
+install: .venv/dev.stamp
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra, so that the demo installs no development tools.
+.venv/%.stamp: pyproject.toml settings.ini | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+demo: .venv/fastai.stamp
+	$(BIN)/python -m fastnan.demo
+
+test: install
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# The demo's bug is there on purpose.
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/fastnan-lint fastnan lint --per-file-ignores fastnan/demo/digits.py:NAN001
+
+bench: install
+	for script in tests/benchmarks/bench_*.py; do \
+	  $(BIN)/python -m tests.benchmarks.$$(basename $$script .py) || exit; done
+
+notebooks: install
+	$(BIN)/nbdev-test --n_workers 2
+
+# Without Quarto, nbdev would try to install it with sudo.
+docs: install
+	@command -v quarto >/dev/null || { \
+	  echo "make docs needs Quarto on the PATH: install it from https://quarto.org, or run"; \
+	  echo "  micromamba create -y -p ~/.quarto-env -c conda-forge quarto"; \
+	  echo "  micromamba run -p ~/.quarto-env make docs"; exit 1; }
+	rm -rf _proc
+	$(BIN)/nbdev-docs

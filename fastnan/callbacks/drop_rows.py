@@ -1,0 +1,174 @@
+"""`DropNanRows`, for data so dirty that most batches hold a bad row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from fastai.callback.core import CancelBatchException, CancelFitException
+from fastai.callback.mixup import MixHandler
+from fastai.callback.training import GradientAccumulation
+from torch import nn
+
+from fastnan.callbacks import items
+from fastnan.callbacks.base import RaiseAfterFit, TrainingCallback, say_beside_bar
+from fastnan.callbacks.neighbours import find, mute_for_batch
+from fastnan.incident import NonFiniteError
+from fastnan.nested import batch_size, nonfinite_rows, select_rows
+from fastnan.ranks import Ranks
+from fastnan.report import counted
+from fastnan.settings import require_flags
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+@dataclass
+class _Pass:
+    """One pass over a DataLoader."""
+
+    dl: Any
+    rows_seen: int = 0
+    rows_dropped: int = 0
+    batches_run: int = 0
+
+
+@dataclass
+class _State:
+    inputs: bool
+    targets: bool
+    valid: bool
+    train_items: set[int] = field(default_factory=set)
+    valid_items: set[int] = field(default_factory=set)
+    n_dropped: int = 0
+    reported: bool = False
+    current: _Pass | None = None
+    unmute: Callable[[], None] | None = None
+
+
+class DropNanRows(TrainingCallback):
+    """Remove the rows with a non-finite input or target, before the forward pass and before MixUp."""
+
+    order = -20
+
+    def __init__(
+        self,
+        inputs: bool = True,  # Drop rows with a non-finite input
+        targets: bool = True,  # Drop rows with a non-finite target
+        valid: bool = False,  # Filter validation too; predictions never are
+    ) -> None:
+        require_flags(inputs=inputs, targets=targets, valid=valid)
+        if not (inputs or targets):
+            raise ValueError("inputs or targets, or both, must be True")
+        self._drop_state = _State(inputs, targets, valid)
+
+    @property
+    def dropped_items(self) -> list[int]:
+        """The training set's indices of the rows dropped so far, where these can be known."""
+        return sorted(self._drop_state.train_items)
+
+    @property
+    def dropped_valid_items(self) -> list[int]:
+        """The same for the validation set."""
+        return sorted(self._drop_state.valid_items)
+
+    @property
+    def n_dropped(self) -> int:
+        """How many rows were dropped; one that returns in every epoch counts each time."""
+        return self._drop_state.n_dropped
+
+    def before_fit(self) -> None:
+        self._let_go()
+        self._drop_state.reported = False
+
+    def before_train(self) -> None:
+        self._start_pass()
+
+    def before_validate(self) -> None:
+        if self._drop_state.valid and not hasattr(self.learn, "gather_preds"):
+            self._start_pass()
+
+    def before_batch(self) -> None:
+        self._unmute()
+        state, learn = self._drop_state, self.learn
+        if (current := state.current) is None or current.dl is not learn.dl:
+            return
+        if learn.iter == 0:
+            items.note_order(current.dl)
+        n_rows = batch_size((learn.xb, learn.yb))
+        bad = nonfinite_rows((learn.xb if state.inputs else (), learn.yb if state.targets else ()), n_rows)
+        self._record(current, bad, n_rows)
+        kept = self._agree(sorted(set(range(n_rows)).difference(bad)), n_rows)
+        if not kept:
+            state.unmute = mute_for_batch(learn)
+            raise CancelBatchException
+        current.batches_run += 1
+        if kept != list(range(n_rows)):
+            learn.xb, learn.yb = select_rows((learn.xb, learn.yb), kept, n_rows)
+            items.note_kept_rows(current.dl, learn.iter, kept)
+
+    def after_train(self) -> None:
+        state, current = self._drop_state, self._drop_state.current
+        self._let_go()
+        if current is None or not current.rows_seen:
+            return
+        dropped = f"{current.rows_dropped} of {counted(current.rows_seen, 'row')} in epoch {self.learn.epoch}"
+        if not current.batches_run:
+            message = f"no batch had enough finite rows to train on ({dropped} were not); try find_nan_items"
+            self.learn.add_cb(RaiseAfterFit(NonFiniteError(message)))
+            raise CancelFitException
+        if current.rows_dropped and not state.reported:
+            state.reported = True
+            say_beside_bar(self.learn, f"dropped {dropped} for non-finite values; see `dropped_items`")
+
+    def after_validate(self) -> None:
+        if (current := self._drop_state.current) is not None and current.dl is self.learn.dl:
+            self._let_go()
+
+    def after_cancel_fit(self) -> None:
+        self._let_go()
+
+    def _start_pass(self) -> None:
+        self._drop_state.current = _Pass(self.learn.dl)
+        items.track(self.learn.dl)
+
+    def _record(self, current: _Pass, bad: list[int], n_rows: int) -> None:
+        state, learn = self._drop_state, self.learn
+        current.rows_seen += n_rows
+        current.rows_dropped += len(bad)
+        state.n_dropped += len(bad)
+        if bad and (indices := items.batch_items(current.dl, learn.iter, n_rows)):
+            (state.train_items if learn.training else state.valid_items).update(indices[row] for row in bad)
+
+    def _agree(self, kept: list[int], n_rows: int) -> list[int]:
+        """The rows to go on with; none if any rank has too few, since a rank cannot skip alone."""
+        learn, ranks = self.learn, Ranks(self.learn.model)
+        too_few = len(kept) < n_rows and len(kept) < 2 and (not kept or self._needs_two_rows())
+        if ranks.count == 1:
+            return [] if too_few else kept
+        counts = torch.zeros(ranks.count, device=next(learn.model.parameters()).device)
+        counts[ranks.own] = 0 if too_few else len(kept) * ranks.count
+        sizes = [round(size) for size in ranks.mean(counts)]
+        if min(sizes) == 0:
+            return []
+        # Accumulation counts rows and metrics gather them, so there the ranks need equal batches.
+        in_lockstep = not learn.training or find(learn, GradientAccumulation) or learn.recorder.train_metrics
+        return list(islice(cycle(kept), max(sizes))) if in_lockstep else kept
+
+    def _needs_two_rows(self) -> bool:
+        learn = self.learn
+        normalises = any(
+            isinstance(module, _BATCH_NORMS) and module.training for module in learn.model.modules()
+        )
+        return bool(learn.training and (normalises or find(learn, MixHandler)))
+
+    def _unmute(self) -> None:
+        if self._drop_state.unmute is not None:
+            self._drop_state.unmute()
+            self._drop_state.unmute = None
+
+    def _let_go(self) -> None:
+        self._unmute()
+        if self._drop_state.current is not None:
+            items.untrack(self._drop_state.current.dl)
+            self._drop_state.current = None

@@ -1,0 +1,140 @@
+"""`NanGuard`, the callback that users add."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+from fastai.learner import Learner
+from matplotlib.figure import Figure
+
+from fastnan.callbacks.base import TrainingCallback
+from fastnan.callbacks.fastai_internals import is_inferring
+from fastnan.callbacks.guarded_fit import GuardedFit
+from fastnan.callbacks.neighbours import SkippedColumn, find
+from fastnan.history import FailedBatch, History
+from fastnan.incident import Action, Incident
+from fastnan.settings import Settings
+from fastnan.snapshot import random_state_kept
+from fastnan.views.frame import incidents_frame
+from fastnan.views.html import guard_html
+from fastnan.views.plot import plot_curve
+
+
+@dataclass
+class _State:
+    """One private object, since fastai warns when a callback's attribute shadows the Learner's or model's."""
+
+    settings: Settings
+    history: History = field(default_factory=History)
+    fit: GuardedFit | None = None
+    column: SkippedColumn | None = None
+
+    def close(self) -> None:
+        if self.fit is not None:
+            self.fit.close()
+        if self.column is not None:
+            self.column.remove()
+        self.fit = self.column = None
+
+
+class NanGuard(TrainingCallback):
+    """Catch non-finite losses, gradients and buffers before the optimizer steps, and say what made them."""
+
+    order = -1000
+
+    def __init__(
+        self,
+        action: Action = "skip",  # `"skip"` the batch, `"stop"` the fit, `"raise"`, or `"rollback"`
+        *,
+        patience: int = 10,  # Bad batches in a row that end the fit, or roll it back
+        components: Callable[[Learner], Mapping[str, Any]] | None = None,  # Gives named losses to check too
+        diagnose: int = 3,  # How many of a fit's first incidents to replay; 0 turns all replays off
+        save_dir: str | os.PathLike[str] | None = None,  # Folder for one file per diagnosed incident
+        snapshot_every: int = 200,  # Healthy batches between the snapshots of `"rollback"`
+        lr_factor: float = 0.1,  # What each rollback multiplies the learning rate by
+        max_rollbacks: int = 5,  # After this many, restore and raise
+        show_skipped: bool = False,  # Add a `skipped` column to the metrics table
+    ) -> None:
+        self._guard_state = _State(
+            Settings(
+                action,
+                patience,
+                components,
+                diagnose,
+                save_dir,
+                snapshot_every,
+                lr_factor,
+                max_rollbacks,
+                show_skipped,
+            )
+        )
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The incidents of all this guard's fits. Past 1,000 it keeps the first 100 and the latest."""
+        return self._guard_state.history.incidents
+
+    @property
+    def last_batch(self) -> FailedBatch | None:
+        """The latest failing `inputs`, `targets` and `predictions`, on the CPU."""
+        return self._guard_state.history.last_batch
+
+    def to_frame(self) -> pd.DataFrame:
+        """The incidents as a DataFrame, one row each."""
+        return incidents_frame(self.incidents)
+
+    def plot(
+        self,
+        figsize: tuple[float, float] = (8, 4.5),  # In inches
+    ) -> Figure:
+        """Draw loss and gradient norm over this guard's fits, with skips and rollbacks marked."""
+        return plot_curve(self._guard_state.history.curve, figsize)
+
+    def show_items(
+        self,
+        max_n: int = 9,  # How many samples at most
+        **kwargs: Any,  # For `show_batch`
+    ) -> None:
+        """Show the latest samples known to be at fault through `show_batch`; if none is, the latest bad batch."""
+        samples = self._guard_state.history.samples
+        if samples is None:
+            raise ValueError("there are no samples to show: no batch has failed")
+        if not hasattr(samples.loader, "show_batch"):
+            kind = type(samples.loader).__name__
+            raise TypeError(f"a {kind} has no show_batch; `last_batch` holds the failing tensors")
+        with random_state_kept():  # decoding may draw a batch, to learn its types
+            samples.loader.show_batch(samples.batch, max_n=max_n, **kwargs)
+
+    def _repr_html_(self) -> str:
+        return str(guard_html(self.incidents, self._guard_state.history.n_incidents))
+
+    def __call__(self, event_name: str) -> None:
+        # This replaces fastai's dispatch, which costs several attribute delegations per event.
+        state, learn = self._guard_state, self.learn
+        if learn is None or is_inferring(learn):
+            return
+        if event_name == "before_fit":
+            state.close()  # of a fit that an exception cut short
+            if state.settings.show_skipped and self._is_in_charge():
+                state.column = SkippedColumn(learn)
+        elif event_name == "before_train" and state.fit is None and self._is_in_charge():
+            state.fit = GuardedFit(learn, state.settings, state.history)
+        elif event_name == "after_validate" and state.fit is not None and state.column is not None:
+            state.column.counter.skipped = state.fit.skipped_in_epoch
+        if state.fit is not None:
+            state.fit(event_name)
+        if event_name == "after_fit":
+            state.close()
+            self.run = True
+
+    def _is_in_charge(self) -> bool:
+        """A guard given to `fit` takes over from one given to the Learner."""
+        return bool(self.run) and find(self.learn, NanGuard)[-1] is self
+
+    def _let_go(self) -> None:
+        self._guard_state.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_guard_state": replace(self._guard_state, fit=None, column=None)}

@@ -1,0 +1,222 @@
+"""`NanDetector`, which watches modules live, for failures that do not replay."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from fastnan import finite
+from fastnan.nested import tensors_in
+from fastnan.report import say
+from fastnan.settings import require_flags
+from fastnan.torch_internals import as_plain_tensors
+
+Ignored = str | nn.Module | type[nn.Module]
+Phase = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A non-finite output or gradient, and the module it came out of."""
+
+    module: str  # as `named_modules` gives it: "" is the model itself
+    phase: Phase
+    shape: tuple[int, ...]
+    nan_count: int
+    inf_count: int
+    input_range: tuple[float, float] | None  # of the finite values that the module was called with
+    inherited: bool  # it was already non-finite on its way in
+
+    def __str__(self) -> str:
+        what = "output" if self.phase == "forward" else "gradient"
+        text = (
+            f"non-finite {what} from {self.module or 'the model'}: "
+            f"{self.nan_count} NaN and {self.inf_count} inf in shape {self.shape}"
+        )
+        if self.input_range is not None:
+            text += "; its input ranged from {:.4g} to {:.4g}".format(*self.input_range)
+        if self.inherited:
+            text += (
+                f"; the {'input' if self.phase == 'forward' else 'incoming gradient'} was already non-finite"
+            )
+        return text
+
+
+class _Call:
+    """A module's inputs, summed up before it can change them in place."""
+
+    def __init__(self, name: str, inputs: Any) -> None:
+        self.name = name
+        tensors = tensors_in(inputs)
+        self.boundary = {tensor.grad_fn for tensor in tensors}
+        self.low = self.high = self.all_finite = None
+        with torch.no_grad(), as_plain_tensors():
+            if parts := [
+                values for values in map(finite.stored_values, _checkable(tensors)) if values.numel()
+            ]:
+                stack = finite.stack_scalars
+                self.all_finite = stack([part.isfinite().all() for part in parts]).all()
+                self.low = stack([part.nan_to_num(*[torch.inf] * 3).min() for part in parts]).min()
+                self.high = stack([part.nan_to_num(*[-torch.inf] * 3).max() for part in parts]).max()
+
+    def input_range(self) -> tuple[float, float] | None:
+        if self.low is None or self.high is None or self.low > self.high:
+            return None
+        return float(self.low), float(self.high)
+
+
+def _checkable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [
+        t for t in tensors if (t.is_floating_point() or t.is_complex()) and not (t.is_meta or t.is_nested)
+    ]
+
+
+def _first_nonfinite(node: Any) -> Tensor | None:
+    with torch.no_grad(), as_plain_tensors():
+        return next(
+            (t for t in _checkable(tensors_in(node)) if not finite.stored_values(t).isfinite().all()), None
+        )
+
+
+class NanDetector:
+    """Watch every module's outputs and gradients inside a `with` block, at one host sync each."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: bool = True,  # Watch outputs
+        backward: bool = True,  # Watch gradients
+        ignore: Ignored
+        | Iterable[Ignored] = (),  # Names, modules or classes to pass over, with their children
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        require_flags(forward=forward, backward=backward)
+        self._model = model
+        self._ignored = _resolve_ignored(model, ignore)
+        self._phases = {phase for phase, wanted in (("forward", forward), ("backward", backward)) if wanted}
+        self._sightings: dict[Phase, Sighting] = {}
+        self._calls: list[_Call] = []
+        self._handles: list[RemovableHandle] = []
+
+    @property
+    def first(self) -> Sighting | None:
+        """The first non-finite output or gradient."""
+        return next(iter(self._sightings.values()), None)
+
+    @property
+    def first_forward(self) -> Sighting | None:
+        """The first non-finite output."""
+        return self._sightings.get("forward")
+
+    @property
+    def first_backward(self) -> Sighting | None:
+        """The first non-finite gradient."""
+        return self._sightings.get("backward")
+
+    def reset(self) -> None:
+        """Forget what was seen, and keep watching."""
+        self._sightings.clear()
+
+    def __enter__(self) -> Self:
+        self._attach()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._detach()
+        self._log_gradient_norms()
+
+    def _attach(self) -> None:
+        self._detach()
+        for name, module in self._model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks; its parent answers for it
+                self._handles += [
+                    module.register_forward_pre_hook(partial(self._before, name), with_kwargs=True),
+                    module.register_forward_hook(self._after, always_call=True),
+                ]
+
+    def _detach(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._calls.clear()
+
+    def _log_gradient_norms(self) -> bool:
+        """Log every gradient's norm if any is non-finite, and say whether one was."""
+        gradients = [(name, p.grad) for name, p in self._model.named_parameters() if p.grad is not None]
+        if not any(any(finite.count_nonfinite(gradient)) for _, gradient in finite.suspects(gradients)):
+            return False
+        lines = (f"{name}: {finite.exact_norm(gradient):.4g}" for name, gradient in gradients)
+        say("\n  ".join(["gradient norms", *lines]))
+        return True
+
+    def _is_watching(self, phase: Phase) -> bool:
+        return phase in self._phases and phase not in self._sightings
+
+    def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._calls:  # a new step: drop the handles whose graphs are gone
+            self._handles = [handle for handle in self._handles if handle.hooks_dict_ref() is not None]
+        self._calls.append(_Call(name, (args, kwargs)))
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not self._calls:  # an earlier pre-hook raised before ours ran
+            return
+        call, watched = self._calls.pop(), module not in self._ignored
+        if watched and self._is_watching("forward") and (bad := _first_nonfinite(output)) is not None:
+            self._record(call, "forward", bad, inherited=call.all_finite is not None and not call.all_finite)
+        if self._is_watching("backward"):
+            # Module backward hooks forbid in-place operations, so hook the graph's own nodes.
+            for node in self._claim_nodes(output, call.boundary):
+                if watched:
+                    self._handles.append(node.register_hook(partial(self._after_node, call)))
+        call.boundary.clear()
+
+    def _claim_nodes(self, output: Any, boundary: set[Node | None]) -> list[Node]:
+        """List the nodes between a module's inputs and its output that no child has taken."""
+        claimed, seen = [], set(boundary)
+        to_visit = [tensor.grad_fn for tensor in tensors_in(output)]
+        while to_visit:
+            node = to_visit.pop()
+            if node is None or node in seen or not node.next_functions:
+                continue
+            seen.add(node)
+            to_visit += [following for following, _ in node.next_functions]
+            if id(self) not in node.metadata:  # type: ignore[operator]
+                node.metadata[id(self)] = True  # type: ignore[index]
+                claimed.append(node)
+        return claimed
+
+    def _after_node(self, call: _Call, outgoing: Any, incoming: Any) -> None:
+        if self._is_watching("backward") and (bad := _first_nonfinite(outgoing)) is not None:
+            self._record(call, "backward", bad, inherited=_first_nonfinite(incoming) is not None)
+
+    def _record(self, call: _Call, phase: Phase, bad: Tensor, inherited: bool) -> None:
+        counts = finite.count_nonfinite(bad)
+        self._sightings[phase] = Sighting(
+            call.name, phase, tuple(bad.shape), *counts, call.input_range(), inherited
+        )
+        say(str(self._sightings[phase]))
+
+
+def _resolve_ignored(model: nn.Module, ignore: Ignored | Iterable[Ignored]) -> set[nn.Module]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    roots: list[nn.Module] = []
+    for entry in [ignore] if isinstance(ignore, str | nn.Module | type) else ignore:
+        if isinstance(entry, type):
+            roots += [module for module in named.values() if isinstance(module, entry)]
+        elif isinstance(entry, nn.Module):
+            roots.append(entry)
+        elif entry in named:
+            roots.append(named[entry])
+        else:
+            raise ValueError(
+                f"ignore names {entry!r}, which is not among the model's modules: {list(named)[1:]}"
+            )
+    return {module for root in roots for module in root.modules()}

@@ -1,0 +1,99 @@
+"""The fused finiteness check: a fast pass that can only err towards alarm, and a close look."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fastnan.incident import Damage
+from fastnan.torch_internals import as_plain_tensors, l2_norms
+
+_READY_DTYPES = frozenset((torch.float32, torch.float64, torch.bfloat16))
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return the numbers in a tensor as a dense real one, whether it is sparse, complex or conjugated."""
+    tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def norms(tensors: Iterable[Tensor]) -> Sequence[Tensor]:
+    """Take each tensor's L2 norm on its device. A NaN or inf anywhere makes the norm non-finite."""
+    ready = _ready(tensors)
+    return l2_norms(ready) if ready else []
+
+
+def sentinels(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """One number a tensor, non-finite if any element is. On the CPU a sum is the fastest such number."""
+    if not all(tensor.is_cpu for tensor in tensors):
+        return norms(tensors)
+    return [tensor.sum() for tensor in _ready(tensors)]
+
+
+def _ready(tensors: Iterable[Tensor]) -> list[Tensor]:
+    # float16 is widened because its norm would overflow on healthy values.
+    return [t if t.dtype in _READY_DTYPES and t.layout is torch.strided else _widened(t) for t in tensors]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    values = stored_values(tensor)
+    return values if values.dtype in _READY_DTYPES else values.float()
+
+
+def stack_scalars(scalars: Sequence[Tensor]) -> Tensor:
+    """Join 0-d tensors on one device, an accelerator if any is, so that one sync reads them all."""
+    devices = {scalar.device for scalar in scalars}
+    if len(devices) > 1:
+        device = min(devices, key=lambda device: (device.type == "cpu", str(device)))
+        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    return torch.stack(list(scalars))
+
+
+def suspects(named: Sequence[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Return the tensors that deserve a close look, with one host sync."""
+    if not named:
+        return []
+    with torch.no_grad(), as_plain_tensors():
+        sizes = stack_scalars(norms(tensor for _, tensor in named)).tolist()
+    return [
+        entry for entry, size in zip(named, sizes, strict=True) if not size < overflow_limit(torch.float32)
+    ]
+
+
+def overflow_limit(dtype: torch.dtype) -> float:
+    """The size past which a square overflows. Narrow types are held to float32's limit."""
+    return math.sqrt(torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).max)
+
+
+def count_nonfinite(tensor: Tensor) -> tuple[int, int]:
+    """Count the NaNs and the infinities."""
+    values = stored_values(tensor)
+    return int(values.isnan().sum()), int(values.isinf().sum())
+
+
+def exact_norm(tensor: Tensor) -> float:
+    """The L2 norm, free of overflow."""
+    values = stored_values(tensor)
+    largest = float(values.abs().max()) if values.numel() else 0.0
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * float((values / largest).float().norm())
+
+
+def gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage | None:
+    """Describe a gradient that is non-finite, or so large, once unscaled, that its square overflows."""
+    values = stored_values(gradient)
+    if not values.numel() or float(values.abs().max()) < scale * overflow_limit(values.dtype):
+        return None
+    return Damage(name, *count_nonfinite(values), grad_norm=exact_norm(values) / scale if scale else math.nan)
+
+
+def as_number(value: Tensor | float) -> float:
+    """A loss as one Python number; the mean, if it has many elements."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    values = stored_values(value)
+    return float(values.cpu().double().mean()) if values.numel() else 0.0

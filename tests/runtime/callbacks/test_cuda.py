@@ -1,0 +1,57 @@
+"""What only a GPU can show."""
+
+import warnings
+
+import pytest
+import torch
+
+from fastnan import NanGuard
+from tests.runtime.learners import assert_identical, good_batch, learner_on, mlp, pattern, without_bad
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+def cuda_learner(batches, **options):
+    learn = learner_on(batches, **options)
+    for dl in learn.dls.loaders:
+        dl.device = torch.device("cuda")
+    learn.model.cuda()
+    return learn
+
+
+def test_fp16_skip_leaves_no_trace():
+    text = "......x....."
+    guarded, clean, guard = (
+        cuda_learner(pattern(text)).to_fp16(),
+        cuda_learner(without_bad(text)).to_fp16(),
+        NanGuard(),
+    )
+    guarded.fit(1, cbs=guard)
+    clean.fit(1)
+    assert [incident.diagnosis.rows for incident in guard.incidents] == [(2,)]
+    assert guard.last_batch.inputs[0].is_cpu
+    assert_identical(guarded, clean)
+
+
+def test_replay_leaves_the_device_generator_alone():
+    def outcome(diagnose):
+        learn = cuda_learner(pattern(".x.."), model=mlp(dropout=0.5), valid=[good_batch()])
+        learn.fit(1, cbs=NanGuard(diagnose=diagnose))
+        return learn
+
+    assert_identical(outcome(3), outcome(0))
+
+
+def test_one_real_sync_a_step():
+    def syncs(n_steps, callbacks):
+        learn = cuda_learner(pattern("." * n_steps))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                learn.fit(1, cbs=callbacks)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    assert (syncs(8, NanGuard()) - syncs(8, None)) - (syncs(4, NanGuard()) - syncs(4, None)) == 4

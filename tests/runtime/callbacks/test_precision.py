@@ -1,0 +1,130 @@
+"""Mixed precision, with torch's real autocast and scaler."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.callback.core import Callback
+from fastai.callback.fp16 import ModelToHalf, NonNativeMixedPrecision
+from fastai.callback.training import GradientAccumulation, GradientClip
+
+from fastnan import NanGuard, NonFiniteError
+from tests.runtime.learners import (
+    assert_identical,
+    good_batch,
+    is_finite,
+    kinked_batch,
+    kinked_loss,
+    learner_on,
+    on,
+    pattern,
+    without_bad,
+)
+
+pytestmark = pytest.mark.usefixtures("cpu_amp")
+
+
+def fit_noting_scales(learn, *callbacks):
+    scales = []
+    learn.fit(
+        1, 1e-2, cbs=[*callbacks, on("after_batch", lambda learn: scales.append(learn.scaler.get_scale()))]
+    )
+    return scales
+
+
+@pytest.mark.parametrize("mode", ["to_fp16", "to_bf16"])
+@pytest.mark.parametrize("extra", [list, lambda: [GradientAccumulation(16), GradientClip()]])
+def test_skip_leaves_no_trace_and_leaves_autocast(mode, extra):
+    text = "...x....xx......"
+    guarded, clean = (getattr(learner_on(b, cbs=extra()), mode)() for b in (pattern(text), without_bad(text)))
+    guard = NanGuard()
+    assert fit_noting_scales(guarded, guard)[-1] == fit_noting_scales(clean)[-1]
+    assert len(guard.incidents) == 3 and not torch.is_autocast_enabled("cpu")
+    assert_identical(guarded.model.state_dict(), clean.model.state_dict())
+
+
+def test_refused_nan_leaves_autocast():
+    def loss_func(pred, y):
+        return -torch.distributions.Normal(pred, 1.0, validate_args=True).log_prob(y).mean()
+
+    guarded, clean = (
+        learner_on(b, loss_func=loss_func).to_bf16() for b in (pattern(".x.."), without_bad(".x.."))
+    )
+    guarded.fit(1, cbs=NanGuard())
+    clean.fit(1)
+    assert_identical(guarded, clean)
+
+
+@pytest.mark.parametrize(("init_scale", "loss_size"), [(2.0**30, 1), (4.0, 2e5)], ids=["high", "below one"])
+def test_ordinary_overflow_is_the_scalers_business(init_scale, loss_size):
+    def learner():
+        learn = learner_on(pattern("." * 30), loss_func=lambda pred, y: loss_size * F.mse_loss(pred, y))
+        return learn.to_fp16(init_scale=init_scale)
+
+    guarded, plain, guard = learner(), learner(), NanGuard()
+    scales = fit_noting_scales(guarded, guard)
+    assert scales == fit_noting_scales(plain) and scales[-1] == scales[-2] <= init_scale / 8
+    assert guard.incidents == []
+    assert_identical(guarded, plain)
+
+
+@pytest.mark.parametrize("diagnose", [0, 3])
+def test_scale_has_a_floor_and_reaching_it_is_an_incident(diagnose):
+    learn = learner_on([kinked_batch(), good_batch()] * 30, loss_func=kinked_loss).to_fp16()
+    guard = NanGuard(diagnose=diagnose)
+    assert min(fit_noting_scales(learn, guard)) == 1
+    assert {incident.trigger for incident in guard.incidents} == {"loss_scale"}
+    assert not diagnose or guard.incidents[0].diagnosis.op == "sqrt"
+    assert is_finite(learn.model)
+
+
+def test_lasting_gradient_failure_ends_the_fit():
+    learn = learner_on([kinked_batch()] * 60, loss_func=kinked_loss).to_fp16()
+    with pytest.raises(NonFiniteError, match="loss scale collapsed"):
+        learn.fit(1, cbs=NanGuard())
+
+
+def test_replay_runs_under_the_fits_autocast():
+    x, y = good_batch()
+    x[5] = 1e5
+    guard = NanGuard()
+    learner_on([good_batch(), (x, y), good_batch()]).to_fp16().fit(1, cbs=guard)
+    diagnosis = guard.incidents[0].diagnosis
+    assert (diagnosis.module, diagnosis.rows) == ("0", (5,)) and "float16" in diagnosis.cause
+
+
+class OwnAutocast(Callback):
+    def before_batch(self):
+        self.region = torch.autocast("cpu", torch.bfloat16)
+        self.region.__enter__()
+
+    def after_loss(self):
+        self.region.__exit__(None, None, None)
+        self.learn.loss = self.loss.float()
+
+
+def test_replay_does_not_unbalance_a_users_own_autocast():
+    guarded, clean = (learner_on(b, cbs=OwnAutocast()) for b in (pattern(".x..."), without_bad(".x...")))
+    guarded.fit(1, 0.1, cbs=NanGuard())
+    clean.fit(1, 0.1)
+    assert_identical(guarded, clean)
+
+
+class NonNativeOnCpu(NonNativeMixedPrecision):
+    def before_fit(self):
+        self.dls.loaders[0].device = torch.device("cuda")  # only for the assertion that opens `before_fit`
+        super().before_fit()
+        del self.dls.loaders[0].device
+
+
+def test_non_native_precision():
+    text = "......x....."
+
+    def learner(batches):
+        return learner_on(batches, cbs=[ModelToHalf(), NonNativeOnCpu(max_loss_scale=2.0**17)])
+
+    guarded, clean, guard = learner(pattern(text)), learner(without_bad(text)), NanGuard()
+    guarded.fit(1, 1e-2, cbs=guard)
+    clean.fit(1, 1e-2)
+    assert [incident.batch for incident in guard.incidents] == [6]
+    assert guarded.non_native_on_cpu.loss_scale == clean.non_native_on_cpu.loss_scale < 2**17
+    assert_identical(guarded.model.state_dict(), clean.model.state_dict())
