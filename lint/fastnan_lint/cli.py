@@ -1,5 +1,6 @@
 """The entry point: signals, streams and exit codes around the command."""
 
+import gc
 import io
 import os
 import signal
@@ -19,7 +20,7 @@ class _Terminated(KeyboardInterrupt):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `fastnan-lint` and return its exit code: 0 clean, 1 findings, 2 error."""
     try:
-        with _termination_as_exception():
+        with _termination_as_exception(), _collector_paused(is_whole_process=argv is None):
             return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt as interruption:
         # Workers and temporary files are gone by now. A normal exit could crash a thread that is mid-parse.
@@ -52,6 +53,22 @@ def _drop_unwritable_output() -> None:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _collector_paused(*, is_whole_process: bool) -> Iterator[None]:
+    """Imports and trees only grow, so collecting meanwhile is wasted time. `pool` collects between files."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_whole_process:
+            gc.freeze()  # or the exit would free every object one by one
+        else:
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 
 from fastnan_lint.findings import SourceError
 from fastnan_lint.lexing import scan
@@ -13,6 +14,8 @@ MAX_BRACKETS = 200  # Python's own limit
 MAX_BLOCKS = 100  # Python's own limit
 MAX_CHAIN = 5000
 
+_DEEPENING = (*"+-*/%@&|^~.([{'\"", "<<", ">>", "and", "or", "not", "if", "await", "yield", "lambda")
+_BRACKET = re.compile(r"[][(){}]")
 _INDENT_OF_CODE = re.compile(r"(?:[ \t]*\f)*+([ \t]*+)(?![\r\n#]|\Z)(elif\b|else\b)?")
 
 
@@ -37,6 +40,8 @@ def check_code_size(size: int) -> None:
 
 def check_nesting(text: str) -> None:
     """Raise `SourceError` if the syntax tree of `text` could be deeper than the limits."""
+    if _is_plainly_shallow(text):
+        return
     groups = [group := _Group()]
     blocks = [(0, 0)]  # the indent of each open block, and its `elif`s so far
     for kind, start, end in scan(text):
@@ -69,6 +74,14 @@ def check_nesting(text: str) -> None:
             group.trailers += 1
         if group.depth() > MAX_CHAIN:
             raise SourceError(f"nested too deeply: the limit is {MAX_CHAIN:,} chained operations", start)
+
+
+def _is_plainly_shallow(text: str) -> bool:
+    """Spare most files the scan: they hold too few operators, strings and comments included, to matter."""
+    if sum(map(text.count, _DEEPENING)) > MAX_CHAIN or " " * (MAX_BLOCKS - 1) in text.replace("\t", " "):
+        return False
+    depths = accumulate(1 if bracket in "([{" else -1 for bracket in _BRACKET.findall(text))
+    return max(depths, default=0) < MAX_BRACKETS // 2
 
 
 def _enter_line(text: str, start: int, blocks: list[tuple[int, int]]) -> None:

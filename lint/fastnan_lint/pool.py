@@ -28,6 +28,7 @@ def run_all(
 ) -> Generator[Result, None, None]:
     """Yield the result of each task, in no particular order. Closing the generator ends all workers."""
     workers = min(_usable_cores(), _MAX_WORKERS, len(tasks), sum(map(size_of, tasks)) // _BYTES_PER_WORKER)
+    gc.freeze()  # what exists now is no garbage, and forked workers can go on sharing its pages
     if workers < 2:
         yield from (_run_deep(work, task) for task in tasks)
         return
@@ -97,7 +98,7 @@ def _interrupts_deferred() -> Iterator[None]:
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    gc.freeze()
+    gc.disable()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
@@ -110,21 +111,18 @@ def _exit_with_parent() -> None:
 
 
 def _run_deep(work: Callable[[Task], Result], task: Task) -> Result:
-    """Run one task on a thread with room for deep trees, and with the garbage collector paused.
-
-    A tree is up to millions of objects that all stay alive, so collecting while it grows is wasted time.
-    """
+    """Run one task on a thread with room for deep trees."""
     results: list[Result] = []
     errors: list[BaseException] = []
 
     def run() -> None:
         try:
+            gc.collect(0)  # the previous task's tree
             results.append(work(task))
         except BaseException as error:
             errors.append(error)
 
-    collecting, recursion_limit = gc.isenabled(), sys.getrecursionlimit()
-    gc.disable()
+    recursion_limit = sys.getrecursionlimit()
     sys.setrecursionlimit(_RECURSION_LIMIT)
     stack_size = threading.stack_size(_STACK_SIZE)
     thread = threading.Thread(target=run, daemon=True)
@@ -133,8 +131,6 @@ def _run_deep(work: Callable[[Task], Result], task: Task) -> Result:
     thread.join()
     threading.stack_size(stack_size)
     sys.setrecursionlimit(recursion_limit)
-    if collecting:
-        gc.enable()
     if errors:
         raise errors[0]
     return results[0]
