@@ -106,9 +106,10 @@ def _undefined_attribute(base: Value, node: cst.Attribute) -> Value:
     name = node.attr.value
     if name == "variance" and base.source is Source.DATA:  # of a distribution
         return Value(Kind.TENSOR, NON_NEGATIVE, grad=base.grad, zero=Evidence("a variance", node))
-    return conventions.by_name(name) or (
-        UNKNOWN._replace(grad=base.grad) if base.source is Source.DATA else conventions.SETTING
-    )
+    named = conventions.by_name(name)
+    if base.source is Source.DATA:
+        return named or UNKNOWN._replace(grad=base.grad)
+    return named._replace(source=min(named.source, Source.SETTING)) if named else conventions.SETTING
 
 
 def as_array(run: Interpreter, value: Value, kind: Kind | None = None) -> Value:

@@ -36,9 +36,11 @@ def apply(run: Interpreter, step: Step) -> Value:
         result = result._replace(key=state.key(step.name, *[value.key for value in step.args], *keywords))
     if result.grad and not run.frame.grad_enabled:
         result = result._replace(grad=False)
-    if step.name in REDUCTIONS:
+    if step.name in REDUCTIONS or step.name == "mse_loss":
         step.count = state.facts.get(size_key(operands[0], state))
-        if step.name in TOTALS and nonzero_count_key(operands[0].key, state) in state.facts:
+        magnitude = operands[0].made_by("abs", "pow")
+        tested = [operands[0], *(magnitude.args[:1] if magnitude else ())]
+        if step.name in TOTALS and any(nonzero_count_key(x.key, state) in state.facts for x in tested):
             result = result.within(NONZERO)
     return run.record(step, state.refine(result))
 

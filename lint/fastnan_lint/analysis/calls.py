@@ -14,10 +14,23 @@ from fastnan_lint.analysis.library import KNOWN, call_library
 from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Items, Layer, Method, holding
 from fastnan_lint.analysis.operations import CREATIONS, UNARY
 from fastnan_lint.analysis.python_builtins import BUILTINS
-from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, UNKNOWN, Kind, Step, Value
+from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, UNKNOWN, Kind, Source, Step, Value
 
 # Keywords that name an operand, in the order of the positions that they fill.
-_OPERAND_KEYWORDS = "condition input x a data tensors x1 mask other exponent y x2 mat2 value".split()  # noqa: SIM905
+_OPERAND_KEYWORDS = (
+    "condition",
+    "input",
+    "x",
+    "a",
+    "data",
+    "tensors",
+    "x1",
+    "mask",
+    "other",
+    "exponent",
+    "y",
+    "x2",
+)
 _CONFIGURING_KEYWORDS = frozenset({"eps", "detect_anomaly"})
 # Strings, sets, dicts and regular expressions have these methods too.
 _COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "sort", "size", "to", "type"})
@@ -107,13 +120,19 @@ def _opaque(run: Interpreter, dotted: str, step: Step) -> Value:
     if not _CONFIGURING_KEYWORDS.isdisjoint(step.keywords):
         step.name, step.library = "configure", "torch" if dotted.startswith(("torch.", "fastai.")) else None
         run.record(step, NONE)
-    named = conventions.by_name(dotted.rpartition(".")[2])
+    name = dotted.rpartition(".")[2]
+    if step.args and step.args[0].source is Source.DATA and conventions.is_measure(name):
+        grad = any(arg.grad for arg in step.args)
+        return run.unknown(Value(_KIND_OF.get(run.ambient, Kind.UNKNOWN), grad=grad, zero=step.evidence(name)))
+    if step.args and conventions.is_guard(name):
+        return run.unknown(Value(grad=step.args[0].grad, margin=1.0, capped=True))
+    named = conventions.by_name(name)
     return run.unknown(named if named is not None and named.kind is not Kind.OTHER else UNKNOWN)
 
 
 def _of_library(result: Value, step: Step) -> Value:
     if step.library == "math":
-        return result._replace(kind=Kind.SCALAR, source=conventions.SIZE.source, grad=False)
+        return result._replace(kind=Kind.SCALAR, source=Source.FIXED, grad=False)
     grad = step.library == "torch" and any(arg.grad or isinstance(arg.ref, Items) for arg in step.args)
     return result._replace(kind=_KIND_OF.get(step.library, Kind.UNKNOWN), grad=result.grad and grad)
 
@@ -181,7 +200,7 @@ def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
 
 def _take_operands_from_keywords(step: Step, call: cst.Call) -> None:
     nodes = {arg.keyword.value: arg.value for arg in call.args if arg.keyword is not None}
-    for name in _OPERAND_KEYWORDS:
+    for name in (*_OPERAND_KEYWORDS, "value") if step.name == "masked_fill" else _OPERAND_KEYWORDS:
         if name in nodes:
             step.args = [*step.args, step.keywords[name]]
             step.operand_nodes = [*step.operand_nodes, nodes[name]]

@@ -26,10 +26,17 @@ _BY_NAME = [
         (r"(^|_)(temp|temperature|tau|lr|rate)$", scalar(POSITIVE)),
         (r"(^|_)(cfg|conf|config|args|opts?|options|hparams|hyp|settings|flags)$", SETTING),
         (r"(^|_)(path|dir|folder|root|filename|fname|dest|name)$", NOT_A_NUMBER),
+        (r"(^|_)(causal|future|subsequent|tril|triu)_mask$", _MASK._replace(source=Source.FIXED)),
         (r"(^|_)masks?_?\d?$|^(valid|keep)$", _MASK),
         (r"(^|_)(targets?|targs?|labels?|gt|true|lengths|counts?|grads?)(_|$)", _UNTRAINED),
     ]
 ]
+
+_GUARD = re.compile(r"clamp|clip|(^|_)safe|stabili[sz]e|positive|nonzero|(lower|upper)_?bound", re.IGNORECASE)
+_MEASURE = re.compile(
+    r"^(?!.*(safe|stable|clamp|clip|log|layer|batch_norm|group))(.*_)?"
+    r"((l2|sq|squared|vector)_?norm|std|var|variance|sum|dist|distances?|areas?|magnitude|energy|dot)\d?(_|$)"
+)
 
 _BY_TYPE = {
     "int": SIZE,
@@ -50,6 +57,18 @@ _WRAPPERS = frozenset({"Optional", "Union", "Final", "list", "List", "tuple", "T
 def by_name(name: str) -> Value | None:
     """Return what a name such as `eps`, `num_heads` or `mask` conventionally holds."""
     return next((value for pattern, value in _BY_NAME if pattern.search(name)), None)
+
+
+@lru_cache(maxsize=4096)
+def is_measure(function: str) -> bool:
+    """Tell from a function's name that it gives a length, a spread or a total, which is 0 for some input."""
+    return _MEASURE.search(function) is not None
+
+
+@lru_cache(maxsize=4096)
+def is_guard(function: str) -> bool:
+    """Tell from a function's name that it keeps its result in a safe range."""
+    return _GUARD.search(function) is not None
 
 
 def by_annotation(node: cst.BaseExpression) -> Value | None:

@@ -14,7 +14,16 @@ LOGS = frozenset({"log", "log2", "log10", "log1p", "logit"})
 DIVISIONS = frozenset({"div", "reciprocal"})
 ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 INVERSE_TRIG = frozenset({"acos", "asin", "atanh", "acosh"})
-PARTIAL = LOGS | DIVISIONS | ROOTS | INVERSE_TRIG
+AT_ORIGIN = frozenset({"hypot", "atan2"})  # their gradient fails where both arguments are 0
+PARTIAL = LOGS | DIVISIONS | ROOTS | INVERSE_TRIG | AT_ORIGIN
+_AFFINE = ("add", "sub", "mul", "div", "neg")
+_RESULTS = {
+    "div": "a quotient",
+    "mul": "a product",
+    "matmul": "a product",
+    "clamp": "a clamp",
+    "join": "a branch",
+}
 
 
 class Grounds(Enum):
@@ -44,6 +53,8 @@ def breach_of(step: Step) -> Breach | None:
         breach = _at_zero(step.args[position], position)
     elif step.name in ROOTS:
         breach = _of_power(step)
+    elif step.name in AT_ORIGIN:
+        breach = _at_origin(step)
     else:
         breach = _of_inverse_trig(step)
     if breach is not None and not relations.on_arrays(step):
@@ -60,7 +71,8 @@ def unhandled_breach(step: Step) -> Breach | None:
     if relations.is_patched(step) or (selection and relations.share_data(selection[1], breach.operand)):
         if not relations.gradient_flows(step):
             return None
-        return breach if breach.in_gradient else breach._replace(grounds=Grounds.UNKNOWN)
+        if relations.is_patched(step) and not breach.in_gradient:
+            return breach._replace(grounds=Grounds.UNKNOWN)
     return breach
 
 
@@ -74,6 +86,8 @@ def _graded(operand: Value, position: int, value: str, evidence: Evidence | None
     if evidence is not None:
         return Breach(operand, position, value, evidence, Grounds.EVIDENCE)
     trusted = operand.source is Source.FIXED or (operand.source is Source.SETTING and not operand.is_array)
+    if trusted and operand.made_by("sub") and operand.range.lo == 0:  # `len(x) - 1`
+        trusted = False
     return None if trusted else Breach(operand, position, value, None, Grounds.UNKNOWN)
 
 
@@ -133,6 +147,27 @@ def _of_variable_power(step: Step) -> Breach | None:
     return breach if breach is None or computed else breach._replace(grounds=Grounds.UNKNOWN)
 
 
+def _at_origin(step: Step) -> Breach | None:
+    first, second = _at_zero(step.args[0]), _at_zero(step.args[1], 1)
+    if first is None or second is None or not relations.gradient_flows(step):
+        return None
+    # Current versions of torch define the gradient of atan2 there.
+    shown = step.name == "hypot" and first.grounds is second.grounds is Grounds.EVIDENCE
+    grounds = Grounds.EVIDENCE if shown else Grounds.UNKNOWN
+    return first._replace(value="0 along with the other argument", grounds=grounds, in_gradient=True)
+
+
+def _maker_of(x: Value) -> Evidence | None:
+    """Return the step that made `x`, looking past constant factors and offsets. `2 * p - 1` has none."""
+    for value in relations.ancestry(x, through=_AFFINE):
+        step = value.step
+        if step is not None and (
+            step.name not in _AFFINE or all(arg.source is Source.DATA for arg in step.args)
+        ):
+            return step.evidence(value.zero.cause if value.zero else _RESULTS.get(step.name, step.name))
+    return None
+
+
 def _of_inverse_trig(step: Step) -> Breach | None:
     x = step.args[0]
     if step.name == "acosh":
@@ -143,13 +178,13 @@ def _of_inverse_trig(step: Step) -> Breach | None:
         )
     else:
         outside, at_end, domain = (
-            x.range.magnitude > 1 and not x.capped,
+            x.range.magnitude > 1,
             x.range.magnitude == 1,
             "outside [-1, 1]",
         )
-    if x.source is Source.FIXED:
+    if x.source is Source.FIXED or (x.capped and step.name != "acosh"):
         return None
-    maker = x.step.evidence(x.zero.cause if x.zero else x.step.name) if x.step else None
+    maker = _maker_of(x)
     if outside:
         return _graded(x, 0, domain, maker if x.source is Source.DATA or x.range != ANY else None)
     if at_end and step.name == "atanh":

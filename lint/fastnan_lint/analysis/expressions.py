@@ -17,7 +17,7 @@ from fastnan_lint.analysis.interval import NONZERO, UNIT
 from fastnan_lint.analysis.narrowing import facts_if, known_truth
 from fastnan_lint.analysis.objects import Items, holding
 from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, Kind, Step, Value, scalar
+from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, Kind, Step, Value, scalar
 
 _BINARY = {
     "Add": "add",
@@ -59,6 +59,8 @@ def operate(
     for operand in operands:
         if operand.kind is Kind.OTHER:
             return _on_objects(run, name, operands)
+    if operands[0].kind is Kind.UNKNOWN:  # the other operand may have shown what it is: `x / x.sum().item()`
+        operands = [run.state.refine(operands[0]), *operands[1:]]
     kinds = [operand.kind for operand in operands]
     step = Step(name, node, run.place, operands, operand_nodes=operand_nodes)
     step.library = "numpy" if Kind.ARRAY in kinds else "torch" if Kind.TENSOR in kinds else None
@@ -107,11 +109,20 @@ def _comparison(run: Interpreter, node: cst.Comparison) -> Value:
         if isinstance(operator, cst.Is | cst.IsNot):
             tests.append(_identity(run, left, right, isinstance(operator, cst.Is), node))
         elif isinstance(operator, cst.In | cst.NotIn):
-            tests.append(run.unknown(_TRUTH))
+            tests.append(_membership(run, left, right, operator, node))
         else:
             tests.append(operate(run, operator, node, (left, right), (left_node, target.comparator)))
         left_node, left = target.comparator, right
     return tests[0] if len(tests) == 1 else apply(run, Step("and", node, run.place, tests))
+
+
+def _membership(
+    run: Interpreter, left: Value, right: Value, operator: cst.CSTNode, node: cst.CSTNode
+) -> Value:
+    """`x in (inf, nan)` compares with each member."""
+    if isinstance(right.ref, Items) and any(value.ref is NAN.ref for value in right.ref.values):
+        apply(run, Step("eq" if isinstance(operator, cst.In) else "ne", node, run.place, (left, NAN)))
+    return run.unknown(_TRUTH)
 
 
 def _identity(run: Interpreter, left: Value, right: Value, expected: bool, node: cst.CSTNode) -> Value:

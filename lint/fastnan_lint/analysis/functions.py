@@ -24,6 +24,8 @@ _TENSOR = UNKNOWN._replace(kind=Kind.TENSOR)
 def define(run: Interpreter, node: cst.FunctionDef | cst.Lambda, owner: Class | None = None) -> Value:
     frame = run.frame
     defaults = {p.name.value: run.evaluate(p.default) for p in _parameters(node) if p.default is not None}
+    for decorator in node.decorators if isinstance(node, cst.FunctionDef) else ():
+        run.evaluate(decorator.decorator)
     decorators = frozenset(map(_decorator_name, node.decorators) if isinstance(node, cst.FunctionDef) else ())
     # A method does not see the names of its class body.
     scope = frame.scope.parent if owner is not None and frame.scope.parent else frame.scope

@@ -13,9 +13,12 @@ from fastnan_lint.analysis.interval import ANY
 from fastnan_lint.analysis.objects import Imported, Items, Layer, holding, members_of
 from fastnan_lint.analysis.operations import CREATIONS, TABLE
 from fastnan_lint.analysis.precision import DTYPES
-from fastnan_lint.analysis.value import NONE, UNKNOWN, Kind, Source, Step, Value
+from fastnan_lint.analysis.value import NAN, NONE, UNKNOWN, Kind, Source, Step, Value
 
 Handler = Callable[[Interpreter, Step], Value]
+_EPS_POSITION = {"GroupNorm": 2} | {
+    name: 1 for name in spellings.LAYERS if "Norm" in name and name != "GroupNorm"
+}
 
 
 def call_library(run: Interpreter, step: Step) -> Value | None:
@@ -26,6 +29,8 @@ def call_library(run: Interpreter, step: Step) -> Value | None:
     if name in _WITHOUT_OPERAND:
         return _WITHOUT_OPERAND[name](run, step)
     if name in spellings.LAYERS:
+        if name in _EPS_POSITION and (eps := step.arg(_EPS_POSITION[name], "eps")) is not None:
+            step.keywords = {"eps": eps}
         _note(run, step)
         return run.unknown(holding(Layer(spellings.LAYERS[name])))
     if not step.args:
@@ -86,8 +91,9 @@ def _convert(run: Interpreter, step: Step) -> Value:
         return run.unknown(Value(kind, source=Source.SETTING))
     if value.kind is Kind.UNKNOWN and value.step is None and step.name in ("tensor", "new_tensor"):
         value = value._replace(source=Source.FIXED)  # mostly a config scalar on its way into a formula
+    ref = value.ref if value.ref is NAN.ref else None
     keeps_grad = value.grad and step.name in ("as_tensor", "Variable")
-    return _typed(run, step, value._replace(kind=kind, grad=keeps_grad, ref=None))
+    return _typed(run, step, value._replace(kind=kind, grad=keeps_grad, ref=ref))
 
 
 def _extreme(run: Interpreter, step: Step) -> Value:
@@ -122,6 +128,10 @@ def _with_mean(run: Interpreter, step: Step) -> Value:
     return holding(Items([_from_table(run, step), mean]))
 
 
+def _both_extremes(run: Interpreter, step: Step) -> Value:
+    return holding(Items([_from_table(run, replace(step, name=name, users=[])) for name in ("amin", "amax")]))
+
+
 def _histogram(run: Interpreter, step: Step) -> Value:
     step.name = "bincount"
     return holding(Items([_from_table(run, step), run.unknown(Value(Kind.ARRAY))]))
@@ -129,7 +139,7 @@ def _histogram(run: Interpreter, step: Step) -> Value:
 
 def _add_quotient(run: Interpreter, step: Step) -> Value:
     """`addcdiv(x, a, b)` divides a by b."""
-    quotient = replace(step, name="div", args=step.args[-2:], keywords={})
+    quotient = replace(step, name="div", args=step.args[-2:], keywords={}, users=[])
     quotient.operand_nodes = step.operand_nodes[-2:]
     _from_table(run, quotient)
     return run.unknown(step.args[0]._replace(range=ANY, zero=None, step=None))
@@ -200,6 +210,7 @@ _SPECIAL: dict[str, Handler] = {
     "where": _where,
     "square": _square,
     "histogram": _histogram,
+    "aminmax": _both_extremes,
     "addcdiv": _add_quotient,
     "hardtanh": _hardtanh,
     "masked_select": _masked_select,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import islice
 
+from fastnan_lint.analysis.narrowing import OPPOSITE
 from fastnan_lint.analysis.spellings import words
 from fastnan_lint.analysis.value import Kind, Source, Step, Value
 
@@ -27,12 +28,12 @@ def downstream(step: Step, through: Callable[[Step], bool]) -> Iterator[tuple[St
                 queue.append(user)
 
 
-def ancestry(value: Value) -> Iterator[Value]:
-    """Yield `value` and the nearest values that it was made from."""
+def ancestry(value: Value, through: Container[str] | None = None) -> Iterator[Value]:
+    """Yield `value` and the nearest values that it was made from, by any steps or only those named."""
     queue = [value]
     for current in islice(queue, _FARTHEST):
         yield current
-        if current.step is not None:
+        if current.step is not None and (through is None or current.step.name in through):
             queue.extend(current.step.args[:3])
 
 
@@ -40,6 +41,17 @@ def share_data(a: Value, b: Value) -> bool:
     """Tell whether two values were made from one tensor."""
     keys = {value.key for value in ancestry(a) if value.source is not Source.FIXED}
     return any(value.key in keys for value in ancestry(b))
+
+
+def tests_operand(mask: Value, operand: Value) -> bool:
+    """Tell whether `mask` compares `operand`, something that it was made from, or its magnitude."""
+    sources = {value.key for value in ancestry(operand) if value.source is not Source.FIXED}
+    for part in ancestry(mask, through=("and", "or", "not")):
+        test = part.made_by(*OPPOSITE)
+        for side in test.args[:2] if test else ():
+            if any(value.key in sources for value in ancestry(side, through=("abs", "norm", "pow"))):
+                return True
+    return False
 
 
 def is_elementwise(step: Step) -> bool:
@@ -64,6 +76,15 @@ def selecting_mask(step: Step) -> tuple[Step, Value] | None:
             return user, user.args[0]
         if user.name in ("masked_fill", "index") and user.args[0].step is maker:
             return user, user.args[1]
+    return None
+
+
+def multiplying_mask(step: Step) -> tuple[Step, Value] | None:
+    """Return the product of `step`'s result and a comparison, with the comparison. NaN times 0 stays NaN."""
+    for maker, user in downstream(step, is_elementwise):
+        for factor in user.args if user.name == "mul" else ():
+            if factor.step is not maker and factor.made_by(*OPPOSITE, "not", "and", "or"):
+                return user, factor
     return None
 
 

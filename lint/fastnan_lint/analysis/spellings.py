@@ -72,19 +72,19 @@ ALIASES = _aliases(
         "full": "full_like new_full fill",
         "rand": "rand_like random random_sample",
         "randn": "randn_like standard_normal",
-        "detect_anomaly": "set_detect_anomaly",
+        "detect_anomaly": "set_detect_anomaly set_anomaly_enabled",
     }
 )
 
 # These give the same numbers in another shape or place.
 RESHAPING = words(
-    "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as "
+    "rearrange view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as "
     "expand_dims broadcast_to permute transpose t swapaxes movedim moveaxis contiguous clone copy cpu "
     "cuda repeat tile repeat_interleave atleast_1d atleast_2d ascontiguousarray"
 )
 # These give some of the numbers, or the same ones in another order.
 PICKING = words(
-    "gather index_select take take_along_dim take_along_axis select narrow diag diagonal flip roll unfold "
+    "interpolate gather index_select take take_along_dim take_along_axis select narrow diag diagonal flip roll unfold "
     "unbind chunk split tensor_split unique sort topk kthvalue max_pool1d max_pool2d max_pool3d"
 )
 JOINING = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"})
@@ -114,7 +114,7 @@ LAYERS = _aliases(
         "cdist": "PairwiseDistance",
         "mse_loss": "MSELoss L1Loss SmoothL1Loss HuberLoss CrossEntropyLoss BCELoss BCEWithLogitsLoss",
         "linear": "Linear LazyLinear Bilinear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d Embedding "
-        "LayerNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d",
+        "LayerNorm RMSNorm InstanceNorm1d InstanceNorm2d InstanceNorm3d GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d",
         "view": "Identity Flatten Unflatten",
     }
 )
@@ -124,7 +124,7 @@ _MODULES: dict[str, Library] = {
         ["torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.Tensor", "torch.autograd"],
         "torch",
     ),
-    **dict.fromkeys(["torch.nn", "torch.nn.parameter", "torch.autograd.anomaly_mode"], "torch"),
+    **dict.fromkeys(["torch.nn", "torch.nn.parameter", "torch.autograd.anomaly_mode", "einops"], "torch"),
     **dict.fromkeys(["numpy", "numpy.linalg", "numpy.random", "scipy.special", "scipy.linalg"], "numpy"),
     "math": "math",
 }

@@ -8,7 +8,7 @@ from fastnan_lint.rules.rule import Problem, rule
 @rule(
     Code.EMPTY_MEAN,
     "empty-mean",
-    {"mean", "median"},
+    {"mean", "median", "mse_loss"},
     summary="Mean of a selection that may be empty",
     explanation="""
         A mask that selects nothing leaves an empty tensor, whose mean is NaN. A batch with no positive
@@ -30,10 +30,16 @@ from fastnan_lint.rules.rule import Problem, rule
     strict_only=True,
 )
 def empty_mean(step: Step) -> Problem | None:
-    axis = step.arg(1, "dim", "axis")
+    is_loss = step.name == "mse_loss"  # the table's name for every built-in loss
+    reduction = step.keywords.get("reduction")
+    if reduction is not None and reduction.ref != "mean":
+        return None
+    axis = None if is_loss else step.arg(1, "dim", "axis")
     if not step.args[0].selection or (axis is not None and axis.range.constant != 0):
         return None
     if (step.count is not None and not step.count.zero) or relations.is_patched(step):
         return None
-    what = f"{step.name} of {operand_text(step)} is NaN if the mask selects nothing"
+    what = (
+        f"{'mean loss' if is_loss else step.name} of {operand_text(step)} is NaN if the mask selects nothing"
+    )
     return Problem(what, None, "check the mask first, or divide the sum by a clamped count")

@@ -10,7 +10,7 @@ from fastnan_lint.rules.rule import Problem, rule
 @rule(
     Code.FLOAT16_OVERFLOW,
     "float16-overflow",
-    {"add", "sub", "mul", "masked_fill", "where", "half", "pow", "sum", "exp"},
+    {"add", "sub", "mul", "masked_fill", "where", "half", "pow", "sum", "exp", "matmul", "norm"},
     summary="A value that does not fit in float16",
     explanation="""
         float16 ends at 65504. A mask constant such as -1e9 becomes -inf or raises, a square overflows from
@@ -41,10 +41,17 @@ def float16_overflow(step: Step) -> Problem | None:
             if FLOAT16_MAX < size < inf and (operand.range.constant or step.name == "half"):
                 advice = "use torch.finfo(x.dtype).min or .max"
                 return Problem(f"{size:g} does not fit in float16, which ends at 65504", None, advice)
+    if step.name == "half":
+        maker = step.args[0].made_by("pow", "exp", "sum", "mul")
+        grows = maker and (maker.name != "mul" or any((x.range.constant or 0) >= 1e3 for x in maker.args))
+        if grows and step.args[0].range.magnitude > FLOAT16_MAX:
+            return Problem(
+                f"{operand_text(step)} can pass 65504 when cast to float16", None, "keep it in float32"
+            )
     if not in_half or step.args[0].range.magnitude <= 1 or step.result.range.magnitude <= FLOAT16_MAX:
         return None
     squares = step.name == "pow" or (step.name == "mul" and step.args[0].key == step.args[1].key)
-    if squares or (step.name in ("sum", "exp") and "dtype" not in step.keywords):
+    if squares or (step.name in ("sum", "exp", "matmul", "norm") and "dtype" not in step.keywords):
         what = f"{'power' if squares else step.name} of the float16 {operand_text(step)} can pass 65504"
         sums = tuple(user for user in step.users if user.name == "sum")
         return Problem(what, None, "call .float() first", covers=sums)

@@ -8,7 +8,7 @@ from fastnan_lint.rules.rule import Problem, rule
 @rule(
     Code.INF_TIMES_MASK,
     "inf-times-mask",
-    {"mul"},
+    {"mul", "sub"},
     summary="Infinity multiplied by a value that can be 0",
     explanation="""
         inf times 0 is NaN, so multiplying by a mask spoils exactly the elements that it was meant to leave
@@ -30,6 +30,13 @@ from fastnan_lint.rules.rule import Problem, rule
 def inf_times_mask(step: Step) -> Problem | None:
     if step.result.kind is Kind.SCALAR or relations.is_patched(step):
         return None
+    if step.name == "sub":
+        a, b = step.args[:2]
+        if a.infinite is None or b.infinite is None or b.made_by("amax", "logsumexp", "neg"):
+            return None
+        return Problem(
+            "infinity minus infinity is NaN", a.infinite, "fill with a large finite number instead"
+        )
     for position in (0, 1):
         other, infinite = step.args[position], step.args[1 - position]
         if infinite.infinite is None or not other.range.zero or other.margin:

@@ -3,16 +3,19 @@ from fastnan_lint.analysis.value import Step
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, problem_from, rule
 
+_ADVICE = {"acosh": "clamp it to at least 1 + 1e-6", "atan2": "move the origin aside with an eps"}
+
 
 @rule(
     Code.INVERSE_TRIG_DOMAIN,
     "inverse-trig-domain",
-    INVERSE_TRIG,
+    INVERSE_TRIG | {"atan2"},
     summary="acos, asin, atanh or acosh at or past the end of its domain",
     explanation="""
         Rounding takes the cosine of two parallel vectors just past 1, where acos and asin are NaN. At
         exactly 1 their slope is infinite, and so is atanh itself. A clamp to the closed interval is enough
-        on current torch, but gave NaN gradients on older versions, so it is reported with --strict.
+        on current torch, but gave NaN gradients on older versions, so it is reported with --strict, like atan2
+        at the origin.
     """,
     bad="""
         def angle(a, b):
@@ -31,5 +34,5 @@ def inverse_trig_domain(step: Step) -> Problem | None:
     breach = unhandled_breach(step)
     if breach is None:
         return None
-    advice = "clamp it to at least 1 + 1e-6" if step.name == "acosh" else "clamp it to [-1 + 1e-6, 1 - 1e-6]"
+    advice = _ADVICE.get(step.name, "clamp it to [-1 + 1e-6, 1 - 1e-6]")
     return problem_from(breach, step, f"{step.name} of", advice)

@@ -32,7 +32,9 @@ def log_of_softmax(step: Step) -> Problem | None:
     if breach is None or breach.operand.lost_eps:
         return None
     operand = step.args[0]
-    complement = operand.made_by("neg" if step.name == "log1p" else "sub")
+    if (total := operand.made_by("add")) is not None and total.args[1].range.constant == 1:
+        operand = total.args[0]  # `-p + 1`
+    complement = operand.made_by("neg", "sub")
     evidence = complement.args[-1].zero if complement else breach.evidence
     if evidence is None or evidence.cause not in ("softmax", "sigmoid"):
         return None

@@ -46,8 +46,8 @@ def masked_softmax(step: Step) -> Problem | None:
 
 
 def _keeps_an_entry(mask: Value, fill: Step) -> bool:
-    """Tell a triangle, a mask built from sizes alone, and a cut-off taken from the scores themselves."""
-    if mask.source is Source.FIXED or (mask.made_by("triu", "tril") and not mask.made_by("and", "or")):
+    """Tell a triangle, a mask built from sizes and buffers, and a cut-off taken from the scores themselves."""
+    if mask.source is not Source.DATA or (mask.made_by("triu", "tril") and not mask.made_by("and", "or")):
         return True
     test = mask.made_by("lt", "le", "gt", "ge")
     if test is None:

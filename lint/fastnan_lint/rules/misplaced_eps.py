@@ -48,7 +48,7 @@ def misplaced_eps(step: Step) -> Problem | None:
 def _stray_eps(step: Step, breach: Breach) -> str | None:
     """Say where the eps is."""
     after = relations.eps_added_after(step)
-    if after is not None and (breach.in_gradient or step.name not in ROOTS):
+    if after is not None and (breach.in_gradient or breach.value == "0"):
         # In `log(a / b + eps)` the eps is where it should be, for the log.
         return None if any(user.name in LOGS | ROOTS for user in after.users) else "after it"
     if step.name == "div" and _adds_eps(step.args[0]):

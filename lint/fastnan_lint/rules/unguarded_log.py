@@ -1,6 +1,6 @@
 from fastnan_lint.analysis import relations
 from fastnan_lint.analysis.domains import LOGS, unhandled_breach
-from fastnan_lint.analysis.value import Source, Step
+from fastnan_lint.analysis.value import Kind, Source, Step, Value
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, problem_from, rule
 
@@ -34,8 +34,16 @@ def unguarded_log(step: Step) -> Problem | None:
     if step.name == "log1p":
         return problem_from(breach, step, "log1p of", "clamp it above -1")
     problem = problem_from(breach, step, f"{step.name} of", "clamp it to a small positive minimum")
-    # NumPy's log also serves for config scalars, so there the operand must be known to be an array.
-    bare = breach.evidence is None and (step.library == "torch" or breach.operand.is_array)
-    if bare and breach.operand.source is Source.DATA and not relations.is_patched(step):
+    if breach.evidence is None and _is_bare_tensor(breach.operand, step) and not relations.is_patched(step):
         return problem._replace(strict=False)
     return problem
+
+
+def _is_bare_tensor(operand: Value, step: Step) -> bool:
+    total = operand.made_by("add")
+    if total is not None and any(term.kind is Kind.UNKNOWN for term in total.args[:2]):
+        return False  # the term that is no tensor may be an eps
+    if operand.source is not Source.DATA and operand.step is not None:
+        return False
+    # NumPy's log also serves for config scalars, so there the operand must be known to be an array.
+    return step.library == "torch" or operand.is_array

@@ -7,7 +7,7 @@ from fastnan_lint.rules.rule import Problem, problem_from, rule
 @rule(
     Code.UNGUARDED_SQRT,
     "unguarded-sqrt",
-    ROOTS,
+    ROOTS | {"hypot"},
     summary="Square root of a value that can be negative, or 0 under a gradient",
     explanation="""
         The square root of a negative number is NaN, and rounding makes many a difference slightly negative.
@@ -28,10 +28,12 @@ from fastnan_lint.rules.rule import Problem, problem_from, rule
     """,
 )
 def unguarded_sqrt(step: Step) -> Problem | None:
-    exponent = exponent_of(step)
+    exponent = 0.5 if step.name == "hypot" else exponent_of(step)
     breach = unhandled_breach(step) if exponent in (0.5, -0.5) else None
     if breach is None:
         return None
+    if step.name == "hypot":
+        return problem_from(breach, step, "hypot of", "use torch.linalg.vector_norm")
     if breach.in_gradient and breach.evidence and breach.evidence.cause == "a sum of squares":
         advice = "use torch.linalg.vector_norm, or add an eps inside the root"
     else:

@@ -32,6 +32,7 @@ from fastnan_lint.rules.rule import Problem, rule
 )
 def unsafe_where_branch(step: Step) -> Problem | None:
     selection = relations.selecting_mask(step) if relations.gradient_flows(step) else None
+    selection = selection or relations.multiplying_mask(step)
     if selection is None:
         return None
     chooser, mask = selection
@@ -44,11 +45,12 @@ def unsafe_where_branch(step: Step) -> Problem | None:
         operand, position = step.args[0], 0
     else:
         return None
-    if not relations.share_data(mask, operand):
+    if not relations.tests_operand(mask, operand):
         return None
+    harm = "a NaN value" if chooser.name == "mul" else "a NaN gradient"
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
     return Problem(
-        f"{action} {operand_text(step, position)} gives the rejected elements a NaN gradient",
+        f"{action} {operand_text(step, position)} gives the rejected elements {harm}",
         chooser.evidence("where" if chooser.name == "where" else "a mask"),
         "replace or clamp those elements before the operation",
     )

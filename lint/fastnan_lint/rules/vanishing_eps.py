@@ -37,6 +37,8 @@ _LEAST_FOR_ANY_DTYPE = 9e-13  # just under torch's own smallest default
 def vanishing_eps(step: Step) -> Problem | None:
     if step.name not in PARTIAL:
         eps = step.keywords.get("eps")
+        if eps is None and step.name == "normalize" and step.args[0].dtype == "float16":
+            return Problem("the default eps of normalize is 0 in float16", None, "call .float() first")
         if step.library != "torch" or eps is None or eps.range.constant != 0:
             return None
         return Problem(
@@ -61,6 +63,6 @@ def _too_small(step: Step, action: str) -> Problem | None:
     overflows = operand.margin < least and operand.grad and relations.gradient_flows(step)
     if not overflows and (operand.dtype is not None or not relations.on_arrays(step)):
         return None
-    outcome = "is too small to keep the gradient finite" if overflows else "is 0 in float16"
+    outcome = "is so small that the gradient can overflow" if overflows else "is 0 in float16"
     what = f"the eps in the {action} {operand_text(step, position)} {outcome}"
     return Problem(what, guard.evidence(f"eps of {operand.margin:.0e}"), _ADVICE, strict=not overflows)

@@ -16,7 +16,7 @@ def _entries(operands: int, *tables: dict[str, Transfer]) -> dict[str, Entry]:
 
 
 TABLE = {
-    **_entries(0, creation.OTHERS),
+    **_entries(0, creation.OTHERS, arithmetic.VARIADIC),
     **_entries(1, elementwise.UNARY, selection.UNARY),
     **_entries(1, arithmetic.OTHERS, elementwise.OTHERS, reductions.OTHERS, selection.OTHERS),
     **_entries(2, arithmetic.BINARY, elementwise.BINARY, selection.BINARY),

@@ -34,13 +34,34 @@ def add(step: Step) -> Value:
             return difference(step, other, negation.args[0])
     bounds, margin = interval.add(a.range, b.range), max(guard_size(a), guard_size(b))
     zero = negative = None
-    if not margin:
+    if _lifts_zeros_of(a, b) or _lifts_zeros_of(b, a):
+        margin = 1.0
+    elif _is_shifted_pair(a, b):
+        bounds = bounds._replace(zero=False)
+    elif not margin:
         zero = _zero_sum(step, a, b)
         negative = (a.negative or b.negative) if zero else None
     elif bounds.zero and (bounds.lo == 0 or bounds.hi == 0):  # `1 + cos(x)` just reaches 0
         zero, margin = step.evidence("a sum that cancels"), 0.0
     infinite = a.infinite or b.infinite
     return derive(step, bounds, (a, b), zero=zero, negative=negative, infinite=infinite, margin=margin)
+
+
+def _lifts_zeros_of(term: Value, other: Value) -> bool:
+    """Tell the second term of `n + (n == 0)` and of `n + (n == 0) * eps`."""
+    product = term.made_by("mul")
+    for factor in product.args if product else (term,):
+        test = factor.made_by("eq", "le", "lt")
+        if test is not None and test.args[0].key == other.key:
+            return True
+    return False
+
+
+def _is_shifted_pair(a: Value, b: Value) -> bool:
+    """Tell `exp(a - m) + exp(b - m)` with `m` the larger of the two, where one term is 1."""
+    exponents = [step.args[0] for term in (a, b) if (step := term.made_by("exp"))]
+    falling = len(exponents) == 2 and all(x.range.hi <= 0 for x in exponents)
+    return falling and any(x.made_by("sub") for x in exponents)
 
 
 def _zero_sum(step: Step, a: Value, b: Value) -> Evidence | None:
@@ -66,9 +87,17 @@ def difference(step: Step, a: Value, b: Value) -> Value:
     infinite = a.infinite or b.infinite
     if b.range.hi < 0 or b.range.constant == 0:
         return derive(step, bounds, (a, b), zero=a.zero if b.range.zero else None, margin=-b.range.hi)
-    margin = 1.0 if b.capped else _padding(a)
+    margin = 1.0 if b.capped or _is_kept_above(a, b) else _padding(a)
     cancels = None if margin or not _can_cancel(a, b, bounds) else step.evidence("a difference")
     return derive(step, bounds, (a, b), zero=cancels, negative=cancels, infinite=infinite, margin=margin)
+
+
+def _is_kept_above(a: Value, b: Value) -> bool:
+    """Tell that `a` is `maximum(a, b + eps)` or `a.clamp(min=b * (1 + eps))`."""
+    clamp = a.made_by("clamp", "maximum")
+    floor = clamp.arg(1, "min") if clamp else None
+    raised = floor.made_by("add", "mul") if floor else None
+    return raised is not None and any(term.key == b.key for term in raised.args)
 
 
 def _padding(minuend: Value) -> float:
@@ -81,10 +110,11 @@ def _padding(minuend: Value) -> float:
 def _can_cancel(a: Value, b: Value, bounds: Interval) -> bool:
     data = [side for side in (a, b) if side.source is Source.DATA]
     if len(data) != 1:
-        return bool(data)
+        # Arithmetic on values of unknown kind is mostly on Python numbers.
+        return bool(data) and (a.is_array or b.is_array or not (a.step and b.step))
     # Against a constant or a setting, only a value that this file computed is known to come near.
     other = b if data[0] is a else a
-    if data[0].step is None and data[0].range == ANY:
+    if data[0].range == ANY and (data[0].step is None or not data[0].is_array):
         return bool(other.lost_eps)
     return other.range.constant is not None or 0 in (bounds.lo, bounds.hi)
 
@@ -105,6 +135,8 @@ def _extreme_of(value: Value, *names: str) -> set[int]:
         return set()
     if step.name in ("clamp", "masked_fill", "nan_to_num") and step.args[0].made_by(*names):
         return _extreme_of(step.args[0], *names)  # a shift kept finite is still the shift
+    if step.name == "clamp" and "maximum" in names and step.arg(2, "max") is None:
+        return {step.args[0].key}
     if step.name in ("maximum", "minimum") and step.name in names:
         return {key for side in step.args[:2] for key in (side.key, *_reduced_key(side, names[0]))}
     return {step.args[0].key} if step.name in names else set()
@@ -161,6 +193,10 @@ def div(step: Step) -> Value:
     negative = a.negative if b.range.hi > 0 else None
     capped = b.source is not Source.DATA and (a.capped or (b.range.constant is None and a.range.hi < 2))
     margin = _kept_margin(a)
+    if (
+        a.source is Source.FIXED and b.kind is Kind.UNKNOWN
+    ):  # as in `grid / sigma`, where b is a config scalar
+        b = b._replace(source=min(b.source, Source.SETTING))
     return derive(
         step,
         bounds,
@@ -221,7 +257,9 @@ def is_unit_vector(value: Value) -> bool:
 def einsum(step: Step) -> Value:
     factors = [value for value in step.args if value.kind is not Kind.OTHER]
     if len(factors) != 2:
-        return derive(step, ANY, factors)._replace(source=Source.DATA)
+        return Value(
+            Kind.ARRAY if step.library == "numpy" else Kind.TENSOR, grad=any(x.grad for x in factors)
+        )
     return matmul(replace(step, args=factors))
 
 
@@ -235,4 +273,5 @@ BINARY: dict[str, Transfer] = {
     "pow": power,
     "matmul": matmul,
 }
-OTHERS: dict[str, Transfer] = {"neg": neg, "einsum": einsum}
+OTHERS: dict[str, Transfer] = {"neg": neg}
+VARIADIC: dict[str, Transfer] = {"einsum": einsum}

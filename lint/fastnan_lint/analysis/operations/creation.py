@@ -31,7 +31,9 @@ def arange(step: Step) -> Value:
     if stride is not None and stride.range.lo < 0:  # counts down, and stops short of `end`
         return _made(step, between(end.range.lo, start.range.hi, zero=end.range.lo < 0))
     zero = step.evidence("a range from 0") if start.range.constant == 0 else None
-    return _made(step, between(start.range.lo, max(end.range.hi, start.range.lo + 1)), zero)
+    result = _made(step, between(start.range.lo, max(end.range.hi, start.range.lo + 1)), zero)
+    is_whole = start.range.lo % 1 == 0 and (stride is None or stride.range.lo % 1 == 0)
+    return result._replace(dtype="int" if is_whole else None)
 
 
 def linspace(step: Step) -> Value:

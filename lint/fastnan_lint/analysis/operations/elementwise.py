@@ -75,8 +75,8 @@ def exp(step: Step) -> Value:
     """An unknown exponent is trusted to be moderate. One that can only fall is not, and underflows to 0."""
     x = step.args[0]
     bounds = between(*rising(math.exp, x.range)[:2], zero=False)
-    if x.range.lo < -largest_exponent(x.precision) and (x.range.hi <= 0 or x.infinite):
-        found = _found(step, "an exp that underflows")
+    found = _found(step, "an exp that underflows")
+    if found and x.range.lo < -largest_exponent(x.precision) and (x.range.hi <= 0 or x.infinite):
         return derive(step, between(0, bounds.hi), zero=found)._replace(lost_eps=None)
     return derive(step, bounds)._replace(lost_eps=None)
 
@@ -147,8 +147,9 @@ def distance(step: Step) -> Value:
 
 
 def loss(step: Step) -> Value:
-    found = step.evidence("a loss")
-    return derive(step, NON_NEGATIVE, step.args[:2], zero=found)._replace(selection=0, lost_eps=None)
+    result = derive(step, NON_NEGATIVE, step.args[:2], zero=step.evidence("a loss"))._replace(lost_eps=None)
+    reduction = step.keywords.get("reduction")
+    return result if reduction is not None and reduction.ref == "none" else result._replace(selection=0)
 
 
 def log1p_argument(step: Step) -> Value:

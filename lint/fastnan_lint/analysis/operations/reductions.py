@@ -20,7 +20,9 @@ def _reduced(step: Step, bounds: Interval, cause: str, *, margin: float = 0.0) -
     negative = x.negative if bounds.lo < 0 else None
     result = derive(step, bounds, zero=step.evidence(cause), negative=negative, infinite=x.infinite)
     kind = Kind.ARRAY if step.library == "numpy" else result.kind
-    return result._replace(kind=kind, source=Source.DATA, selection=0)
+    return result._replace(
+        kind=kind, source=Source.DATA, selection=0, lost_eps=result.lost_eps if x.made_by("add") else None
+    )
 
 
 def has_a_peak(value: Value) -> bool:
@@ -117,6 +119,7 @@ OTHERS: dict[str, Transfer] = {
     "var": spread,
     "ptp": spread,
     "det": determinant,
+    "diff": lambda step: _reduced(step, ANY, "a difference"),
     "logsumexp": lambda step: derive(step, between(step.args[0].range.lo, inf))._replace(selection=0),
     "count_nonzero": counted,
     "bincount": counted,

@@ -53,7 +53,9 @@ def _at_least(step: Step, x: Value, floor: Value) -> Value:
 
 
 def _at_most(step: Step, x: Value, ceiling: Value) -> Value:
-    capped = ceiling.range.hi == inf and (ceiling.source is not Source.DATA or ceiling.step is None)
+    unread = ceiling.range.hi == inf and (ceiling.source is not Source.DATA or ceiling.step is None)
+    gap = ceiling.made_by("sub")  # `1 - eps`, with an eps that is chosen to suit the dtype
+    capped = unread or (gap is not None and gap.args[1].is_eps and gap.args[1].range.constant is None)
     return derive(
         step,
         interval.minimum(x.range, ceiling.range),
@@ -80,6 +82,12 @@ def clamp(step: Step) -> Value:
     return x._replace(key=0, step=None)
 
 
+def _stands_in_for(fill: Value, other: Value) -> bool:
+    """A positive constant put in by a mask is trusted to replace the zeros, unless it is seen not to."""
+    positive = fill.source is not Source.DATA and guard_size(fill) > 0 and not fill.infinite
+    return positive and other.range.constant is None and other.range.hi > 0
+
+
 def chosen(step: Step, a: Value, b: Value) -> Value:
     """Return a result whose elements come from either value."""
     if a.kind is Kind.OTHER or b.kind is Kind.OTHER:
@@ -90,6 +98,8 @@ def chosen(step: Step, a: Value, b: Value) -> Value:
     zero = both.zero or (step.evidence("a fill with 0") if filled else None)
     if both.range.zero and not any(x.range.zero and not guard_size(x) for x in (a, b)):
         both = both._replace(margin=both.margin or 1.0)
+    elif step.name != "setitem" and (_stands_in_for(a, b) or _stands_in_for(b, a)):
+        both = both._replace(margin=1.0)
     result = derive(
         step,
         both.range,
