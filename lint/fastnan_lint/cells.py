@@ -1,5 +1,7 @@
 """A parsed script or cell, with the way from its nodes to the text that the user wrote."""
 
+import re
+from collections.abc import Iterable
 from functools import cached_property
 
 import libcst as cst
@@ -20,14 +22,21 @@ class ParsedCell:
         self.module, self._readable = parse(source.text)
         self.suppressions = Suppressions(source)
         self._source = source
+        self._mentions: dict[str, bool] = {}
         self._positions = Positions(self.module, self._readable.text)
 
     @cached_property
     def lines(self) -> Lines:
         return Lines(self.text)
 
-    def holds(self, node: cst.CSTNode) -> bool:
-        return self._positions.holds(node)
+    def mentions(self, pattern: str) -> bool:
+        """Search the text, once for each pattern however many findings ask."""
+        if pattern not in self._mentions:
+            self._mentions[pattern] = re.search(pattern, self.text) is not None
+        return self._mentions[pattern]
+
+    def nodes(self) -> Iterable[cst.CSTNode]:
+        return self._positions.nodes()
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._positions.parent(node)
@@ -41,6 +50,14 @@ class ParsedCell:
 
     def code(self, node: cst.CSTNode, *, parentheses: bool = False) -> str:
         return self.text[slice(*self.span(node, parentheses=parentheses))]
+
+    def line_start(self, offset: int) -> int:
+        return offset - self.place(offset).column + 1
+
+    def indent_at(self, offset: int) -> str:
+        """Return the indent of the line that holds `offset`."""
+        line = self.text[self.line_start(offset) : offset]
+        return line[: len(line) - len(line.lstrip(" \t"))]
 
     def place(self, offset: int) -> Place:
         return Place(self.number, *self.lines.position(offset))

@@ -1,8 +1,8 @@
 """One pass over a file's bytes: parse, analyse, and keep the hazards that the user wants to hear of."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import libcst as cst
 
@@ -22,19 +22,13 @@ from fastnan_lint.sources.files import may_be_notebook
 from fastnan_lint.sources.script import Script
 
 
-@dataclass
-class Located:
-    """A hazard and where it is."""
+class Located(NamedTuple):
+    """A hazard, where it is, and its automatic fix."""
 
     hazard: Hazard
     cell: ParsedCell
     span: Span
-
-    @cached_property
-    def fix(self) -> Fix | None:
-        from fastnan_lint.fixes.registry import propose_fix
-
-        return propose_fix(self.hazard, self.cell)
+    fix: Fix | None
 
 
 def _read_document(name: str, data: bytes) -> Document:
@@ -88,17 +82,27 @@ class Inspection:
         hazards = self._hazards()
         if not hazards:
             return []
+        # Imported late, because a clean run needs no fixes.
+        from fastnan_lint.fixes.import_order import ImportOrder
+        from fastnan_lint.fixes.registry import propose_fix
+
+        imports = ImportOrder(self._cells)
         ignored_in_file = {code for cell in self._cells for code in cell.suppressions.ignored_in_file()}
         found = {}
         for hazard in hazards:
             cell = self._cells[hazard.module_index]
             span = cell.span(hazard.node)
             if hazard.code not in ignored_in_file and not cell.suppressions.silences(hazard.code, span.start):
-                found[hazard.module_index, span.start, hazard.code, span.end] = Located(hazard, cell, span)
+                located = Located(hazard, cell, span, propose_fix(hazard, cell, imports))
+                found[hazard.module_index, span.start, hazard.code, span.end] = located
         return [found[key] for key in sorted(found)]
 
+    @cached_property
+    def _cell_of(self) -> dict[cst.CSTNode, ParsedCell]:
+        return {node: cell for cell in self._cells for node in cell.nodes()}
+
     def _line_of(self, node: cst.CSTNode) -> str:
-        cell = next(cell for cell in self._cells if cell.holds(node))
+        cell = self._cells[0] if len(self._cells) == 1 else self._cell_of[node]
         line = cell.place(cell.span(node).start).line
         return f"line {line}" if cell.number is None else f"cell {cell.number}, line {line}"
 

@@ -5,7 +5,7 @@ source. This prints only as far as the node that is asked for, and lines the tok
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
@@ -58,24 +58,17 @@ class Positions:
         self._starts: list[int] = []  # of each token so far
         self._cursor = 0
 
-    def holds(self, node: cst.CSTNode) -> bool:
-        """Return whether `node` is part of the module."""
-        while node not in self._recorder.end_token:
-            statement = next(self._unprinted, None)
-            if statement is None:
-                return False
-            statement._codegen(self._recorder)
-            self._align()
-        return True
+    def nodes(self) -> Iterable[cst.CSTNode]:
+        self._print_until(None)
+        return self._recorder.end_token.keys()
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
-        self.holds(node)
+        self._print_until(node)
         return self._recorder.parents[node]
 
     def span(self, node: cst.CSTNode, *, parentheses: bool = False) -> Span:
         """Return the span of the code of `node`, by default without the parentheses around it."""
-        if not self.holds(node):
-            raise LookupError(f"this {type(node).__name__} is not in the module")
+        self._print_until(node)
         recorder = self._recorder
         first, end = recorder.first_token[node], recorder.end_token[node]
         if not parentheses and isinstance(node, cst.BaseExpression) and node.lpar:
@@ -87,6 +80,11 @@ class Positions:
         if first == end:
             return Span(*[self._starts[first] if first < len(self._starts) else self._cursor] * 2)
         return Span(self._starts[first], self._starts[end - 1] + len(recorder.tokens[end - 1]))
+
+    def _print_until(self, node: cst.CSTNode | None) -> None:
+        while node not in self._recorder.end_token and (statement := next(self._unprinted, None)):
+            statement._codegen(self._recorder)
+            self._align()
 
     def _align(self) -> None:
         """Find the newly printed tokens in the text."""

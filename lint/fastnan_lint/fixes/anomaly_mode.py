@@ -32,7 +32,7 @@ def _remove_statement(site: Site, statement: cst.Expr) -> Fix | None:
     cell = site.cell
     start, end = cell.span(statement)
     line = cell.parent(statement)
-    line_start = cell.lines.offset(cell.place(start).line, 1)
+    line_start = cell.line_start(start)
     is_alone = isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1
     if not is_alone or cell.text[line_start:start].strip() or _holds_its_block_open(site, line):
         return site.fix("unsafe", Edit(*cell.span(statement.value, parentheses=True), "pass"))
@@ -68,10 +68,9 @@ def _remove_context(site: Site, item: cst.WithItem) -> Fix | None:
     first = cell.span(statement.body.body[0]).start
     if isinstance(statement.body, cst.SimpleStatementSuite):
         return site.fix("unsafe", Edit(start, first, ""))
-    line_start = cell.lines.offset(cell.place(start).line, 1)
+    line_start = cell.line_start(start)
     outer = cell.text[line_start:start]
-    first_line = cell.lines.text(cell.place(first).line)
-    inner = first_line[: len(first_line) - len(first_line.lstrip())]
+    inner = cell.indent_at(first)
     if outer.strip() or not inner.startswith(outer):
         return None
     colon = cell.text.index(":", _item_span(site, item)[1])

@@ -178,4 +178,4 @@ def _may_be_assigned(site: Site, node: cst.BaseExpression, pattern: str) -> bool
     code = site.argument(node)
     name = re.escape(code.rpartition(".")[2])
     assignment = rf"\b{name}\s*(?::[^=\n]*)?=\s*(?:{pattern})"
-    return number(node) is None and bool(re.match(pattern, code) or re.search(assignment, site.cell.text))
+    return number(node) is None and bool(re.match(pattern, code) or site.cell.mentions(assignment))

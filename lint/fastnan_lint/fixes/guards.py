@@ -13,8 +13,8 @@ _ROOTS = ("sqrt", "rsqrt")
 _INVERSE_TRIG = ("acos", "asin", "atanh", "arccos", "arcsin", "arctanh")
 _EPS_NAME = re.compile(r"eps|smooth|tiny|small", re.IGNORECASE)
 _LARGEST_EPS = 1e-2
-# How the code that these fixes write ends. A finding that outlives a guard gets no second one.
-_GUARDED = re.compile(r"(?:min=|[,+-] )1e-[368]\)*$")
+# How the clamps that are written here end. A finding that outlives a guard gets no second one.
+_CLAMPED = re.compile(r"(?:min=|, )(?:-1 \+ |1 - )?1e-[368]\)$")
 
 
 def _margins(site: Site) -> tuple[str, str]:
@@ -102,14 +102,15 @@ def _padded(site: Site, operand: cst.BaseExpression, eps: str) -> Edit:
 
 
 def _add_eps(site: Site, operand: cst.BaseExpression) -> Fix | None:
-    if _GUARDED.search(site.argument(operand)):
+    eps = _margins(site)[0]
+    if (terms := operands(operand, cst.Add)) and site.code(terms[1]) == eps:
         return None
-    return site.fix("unsafe", _padded(site, operand, _margins(site)[0]))
+    return site.fix("unsafe", _padded(site, operand, eps))
 
 
 def _clamp(site: Site, operand: cst.BaseExpression, library: str, low: str, high: str = "") -> Fix | None:
     x = site.argument(operand)
-    if _GUARDED.search(x):
+    if isinstance(operand, cst.Call) and _CLAMPED.search(x):
         return None
     if library == "torch":
         code = f"{site.primary(operand)}.clamp({f'{low}, {high}' if high else f'min={low}'})"

@@ -1,12 +1,10 @@
 """Spelling a library's function as the code at hand would, with a new import only as the last resort."""
 
-import re
 from dataclasses import replace
-from functools import cached_property
 
 import libcst as cst
 
-from fastnan_lint.analysis.names import Names, dotted_text
+from fastnan_lint.analysis.names import Names
 from fastnan_lint.cells import ParsedCell
 from fastnan_lint.edits import Edit
 from fastnan_lint.lexing import logical_line_end
@@ -28,8 +26,10 @@ _RIVALS = frozenset({"jittor", "mindspore", "mlx", "mxnet", "oneflow", "paddle",
 class Namespace:
     """Serves one fix, and remembers the import that it needs."""
 
-    def __init__(self, names: Names, cell: ParsedCell) -> None:
+    def __init__(self, names: Names, not_yet_imported: set[str], cell: ParsedCell) -> None:
         self._names, self._cell = names, cell
+        usable = {name: target for name, target in names.imports.items() if name not in not_yet_imported}
+        self._usable = replace(names, imports=usable)
         self.new_import: Edit | None = None
         self.lacks_a_name = False
 
@@ -41,7 +41,7 @@ class Namespace:
 
     def existing(self, dotted: str) -> str | None:
         """Return how to write `dotted` without a new import, if that can be done."""
-        return self._at_run_time.spelling(dotted)
+        return self._usable.spelling(dotted)
 
     def spell(self, dotted: str) -> str:
         if spelling := self.existing(dotted):
@@ -56,24 +56,9 @@ class Namespace:
         return dotted
 
     def _is_free(self, name: str) -> bool:
-        # A star import may have brought the name, so any use of it counts.
-        is_used = re.search(rf"^[^#\n]*(?<![\w.])(?<!from )(?<!import ){name}\b", self._cell.text, re.M)
+        # A star import may have brought the name, so a use of it counts.
+        is_used = self._cell.mentions(rf"(?m)^[^#\n]*(?<![\w.])(?<!from )(?<!import ){name}(?:\.\w|\()")
         return name not in self._names.bound and not is_used
-
-    @cached_property
-    def _at_run_time(self) -> Names:
-        """The visible names, less those that are imported only for type checkers."""
-        if "TYPE_CHECKING" not in self._cell.text:
-            return self._names
-        for_checkers, for_real = set(), set()
-        for statement in self._cell.module.body:
-            if isinstance(statement, cst.If) and "TYPE_CHECKING" in (dotted_text(statement.test) or ""):
-                for_checkers |= {name for line in statement.body.body for name in _imported_names(line)}
-            else:
-                for_real |= _imported_names(statement)
-        absent = for_checkers - for_real
-        imports = {name: target for name, target in self._names.imports.items() if name not in absent}
-        return replace(self._names, imports=imports)
 
     def _insertion(self, statement: str) -> Edit:
         """Put an import after the docstring and the imports at the top, or else before the first code."""
@@ -81,24 +66,12 @@ class Namespace:
         newline = newline_of(cell.text)
         preamble = next((index for index, line in enumerate(body) if not _is_preamble(line, index)), 0)
         start = cell.span(body[max(preamble - 1, 0)]).start
-        line = cell.place(start).line
-        text = cell.lines.text(line)
-        indent = text[: len(text) - len(text.lstrip(" \t"))]  # a whole notebook cell may be indented
+        indent = cell.indent_at(start)  # a whole notebook cell may be indented
         if preamble:
             end = logical_line_end(cell.text, start)
             return Edit(end, end, newline + indent + statement)
-        start = cell.lines.offset(line, 1)
+        start = cell.line_start(start)
         return Edit(start, start, indent + statement + newline)
-
-
-def _imported_names(line: cst.CSTNode) -> set[str]:
-    return {
-        (alias.evaluated_alias or alias.evaluated_name).partition(".")[0]
-        for statement in (line.body if isinstance(line, cst.SimpleStatementLine) else [line])
-        if isinstance(statement, cst.Import | cst.ImportFrom)
-        and not isinstance(statement.names, cst.ImportStar)
-        for alias in statement.names
-    }
 
 
 def _is_preamble(line: cst.BaseStatement, index: int) -> bool:

@@ -1,5 +1,6 @@
 """Which fixes to try for which rule."""
 
+import re
 from collections.abc import Callable
 
 from fastnan_lint.catalogue import Code
@@ -7,6 +8,7 @@ from fastnan_lint.cells import ParsedCell
 from fastnan_lint.engine import Hazard
 from fastnan_lint.fixes import anomaly_mode, exponentials, guards, logarithms, nan_comparison
 from fastnan_lint.fixes.fix import Fix
+from fastnan_lint.fixes.import_order import ImportOrder
 from fastnan_lint.fixes.site import Site
 
 _Fixer = Callable[[Site], Fix | None]
@@ -39,8 +41,10 @@ _FIXERS: dict[Code, tuple[_Fixer, ...]] = {
 }
 
 
-def propose_fix(hazard: Hazard, cell: ParsedCell) -> Fix | None:
+def propose_fix(hazard: Hazard, cell: ParsedCell, imports: ImportOrder) -> Fix | None:
+    # What the faulty code itself uses is there by the time it runs.
+    missing = imports.missing_at(hazard.node, cell) - set(re.findall(r"\w+", cell.code(hazard.node)))
     for fixer in _FIXERS.get(hazard.code, ()):
-        if fix := fixer(Site(hazard, cell)):
+        if fix := fixer(Site(hazard, cell, missing)):
             return fix
     return None

@@ -12,6 +12,7 @@ from fastnan_lint.findings import Safety
 from fastnan_lint.fixes.fix import Fix
 from fastnan_lint.fixes.namespace import Namespace
 from fastnan_lint.lexing import logical_line_end, scan
+from fastnan_lint.lines import newline_of
 
 _PRIMARIES = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
 _NEED_PARENTHESES = (cst.Tuple, cst.Yield, cst.GeneratorExp, cst.NamedExpr)
@@ -35,9 +36,9 @@ class Applied:
 
 
 class Site:
-    def __init__(self, hazard: Hazard, cell: ParsedCell) -> None:
+    def __init__(self, hazard: Hazard, cell: ParsedCell, not_yet_imported: set[str]) -> None:
         self.hazard, self.cell, self.node = hazard, cell, hazard.node
-        self.namespace = Namespace(hazard.names, cell)
+        self.namespace = Namespace(hazard.names, not_yet_imported, cell)
 
     def applied(self, node: cst.CSTNode, *names: str) -> Applied | None:
         """Read `node` as a call of one of `names`, spelled out at this very place and not in-place."""
@@ -86,9 +87,16 @@ class Site:
 
     def replace(self, node: cst.CSTNode, code: str, safety: Safety) -> Fix | None:
         """Return the fix that puts `code` in the place of `node`, inside the parentheses around that."""
-        if logical_line_end(code, 0) < len(code):  # its line breaks have lost their brackets
+        start, end = self.cell.span(node)
+        if homeless := list((Counter(_comments(self.cell.code(node))) - Counter(_comments(code))).elements()):
+            newline, indent = newline_of(self.cell.text), self.cell.indent_at(start)
+            code = (
+                f"{newline}{indent}    ".join(["(  " + homeless[0], *homeless[1:], code])
+                + f"{newline}{indent})"
+            )
+        elif logical_line_end(code, 0) < len(code):  # its line breaks have lost their brackets
             code = f"({code})"
-        return self.fix(safety, Edit(*self.cell.span(node), code))
+        return self.fix(safety, Edit(start, end, code))
 
     def fix(self, safety: Safety, *edits: Edit) -> Fix | None:
         """Return the fix, unless it would lose or repeat a comment, or needs a name that cannot be had."""

@@ -50,6 +50,7 @@ SAFE = {
     "torch.log(nn.Softmax(dim=0)(x))": "nn.LogSoftmax(dim=0)(x)",
     "torch.log(x\n  .softmax(1))": "(x\n  .log_softmax(1))",
     "torch.log(F.softmax(x,  # logits\n  dim=1))": "F.log_softmax(x,  # logits\n  dim=1)",
+    "torch.log(  # a\n  x.softmax(1)  # b\n)": "(  # a\n        # b\n        x.log_softmax(1)\n    )",
     "torch.log(torch.sigmoid(x))": "F.logsigmoid(x)",
     "(x - 1).sigmoid().log()": "F.logsigmoid(x - 1)",
     "torch.log(1 - torch.sigmoid(x - 1))": "F.logsigmoid(-(x - 1))",
@@ -94,7 +95,7 @@ def test_safe_fixes(before, after):
         "torch.log(F.softmax(x, 1), out=x)",
         "F.softmax(x, 1).log_()",
         "torch.log(F.softmax(x, 1)[0])",
-        "torch.log(  # why\n  F.softmax(x, 1))",
+        "(x  # twice\n  + 1).exp() / (x + 1).exp().sum()",
         "torch.log(2 + torch.exp(x))",
         "torch.log(1 + x.exp_())",
         "torch.exp(x).sum(1, dtype=torch.float64).log()",
@@ -125,6 +126,7 @@ UNSAFE = {
     "torch.div(x, x.norm())": "torch.div(x, x.norm() + 1e-8)",
     "x / x.sum() + eps": "x / (x.sum() + eps)",
     "(x + eps) / x.sum()": "(x + eps) / (x.sum() + 1e-8)",
+    "x / (x.norm() * (x.sum() + 1e-8))": "x / (x.norm() * (x.sum() + 1e-8) + 1e-8)",
     "torch.log(x) + 1e-8": "torch.log(x + 1e-8)",
     "x / (x.square().sum().sqrt() + eps)": "x / ((x.square().sum() + eps).sqrt())",
 }
@@ -141,12 +143,17 @@ def test_unsafe_fixes(before, after):
     assert is_finite(evaluate(source, ZEROS))
 
 
+def with_gradient(value):
+    return torch.tensor(value, requires_grad=True)
+
+
 @pytest.mark.parametrize(
     ("before", "after", "make", "expected"),
     [
         ("x == torch.nan", "torch.isnan(x)", torch.tensor, True),
         ("np.nan != x", "~np.isnan(x)", np.array, False),
         ("x.item() != float('nan')", "not math.isnan(x.item())", torch.tensor, False),
+        ("1 if x == np.nan else 0", "1 if torch.isnan(torch.as_tensor(x)) else 0", with_gradient, True),
         ("x == math.nan", "torch.isnan(torch.as_tensor(x))", float, True),
         ("x == math.nan", "torch.isnan(torch.as_tensor(x))", torch.tensor, True),
     ],
@@ -229,6 +236,7 @@ def test_a_fix_uses_the_namespace_at_hand_and_imports_once(imports, added, call)
         "import typing\nif typing.TYPE_CHECKING:\n import torch\ndef f(x):\n return x.sigmoid().log()",
         "def g():\n    import torch\ndef f(x):\n    return(x).sigmoid().log()\n",
         "from torch import log, softmax\ndef f(x):\n    return log(softmax(x, 1))\n",
+        "import torch\ndef f(x):\n return x.sigmoid().log()\nf(torch.ones(1))\nfrom torch import nn",
         "from torch import exp\ndef f(x):\n    return 1 / (1 + exp(-x))\n",
         "import torch\ndef f(x):\n    return (x.softmax(1).log() * 2).sigmoid().log()\n",
     ],

@@ -168,6 +168,13 @@ def test_fixes_that_add_and_remove_lines_keep_one_string_to_a_line():
     )
 
 
+def test_a_fix_relies_on_no_import_of_a_later_cell():
+    later = "import torch.nn.functional as F"
+    write("nb.ipynb", notebook("import torch", "y = model(x).sigmoid().log()", later))
+    assert lint("--fix").status == 0
+    assert cell_sources("nb.ipynb")[1] == "y = torch.nn.functional.logsigmoid(model(x))"
+
+
 def test_a_broken_cell_does_not_stop_fixes_elsewhere():
     write("nb.ipynb", notebook("def (", FIXABLE))
     assert lint("--fix").status == 2
