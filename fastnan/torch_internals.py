@@ -15,6 +15,7 @@ MODULE_CALL_CODE = nn.Module._call_impl.__code__
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 COLLECTIVE_NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd"))
 COMPILED_CHILD = "_orig_mod"
+_MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
 
 def l2_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -24,7 +25,7 @@ def l2_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def as_plain_tensors() -> AbstractContextManager[Any]:
     """Bypass subclasses' `__torch_function__`, which costs more than a small operation does."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def buffer_slots(module: nn.Module) -> MutableMapping[str, Tensor | None]:
@@ -41,6 +42,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def parameter_slots(module: nn.Module) -> MutableMapping[str, Any]:
     """Return the module's own table of parameters."""
     return module._parameters
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return a module's plain attributes, without those that every module has."""
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_MACHINERY}
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
@@ -87,7 +93,7 @@ def node_number(node: Any) -> int:
 
 def newest_node_number() -> int:
     """Return the number of the last autograd node made. An operator's node is made before it runs."""
-    return int(torch.autograd._get_sequence_nr()) - 1
+    return int(torch.autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
 
 
 def is_custom_function(node: Any) -> bool:
@@ -112,3 +118,6 @@ class DispatchMode(TorchDispatchMode):
     """Sees every operator that runs, below autograd and autocast."""
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()

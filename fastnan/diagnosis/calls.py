@@ -39,12 +39,8 @@ class Call:
 
     def with_arguments(self, change: Callable[[Any], Any]) -> "Call":
         """Return the same call with `change` applied to each argument."""
-
-        def changed(value: Any) -> Any:
-            return [changed(item) for item in value] if isinstance(value, list | tuple) else change(value)
-
-        kwargs = {key: changed(value) for key, value in self.kwargs.items()}
-        return replace(self, args=tuple(map(changed, self.args)), kwargs=kwargs)
+        kwargs = {key: _mapped(change, value) for key, value in self.kwargs.items()}
+        return replace(self, args=tuple(_mapped(change, self.args)), kwargs=kwargs)
 
     def run_again(self, change: Callable[[Any], Any]) -> list[Tensor] | None:
         """Return the outputs for changed arguments, or None if the operator refuses them."""
@@ -121,6 +117,10 @@ class CallCatcher(CallObserver):
         kept = call.with_arguments(_copy)
         kept.outputs = list(map(_copy, call.outputs))
         self.calls[call.number] = kept
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    return [_mapped(change, item) for item in value] if isinstance(value, list | tuple) else change(value)
 
 
 def _copy(value: Any) -> Any:

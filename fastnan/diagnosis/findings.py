@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from fastnan.diagnosis import causes
 from fastnan.diagnosis.calls import Call, CallCatcher
@@ -15,7 +14,7 @@ from fastnan.diagnosis.operators import UNINITIALISED
 from fastnan.diagnosis.origins import Birth, Journey, Origin, Stored, stored_tensors
 from fastnan.diagnosis.record import Diagnosis, Mention, Phase
 from fastnan.diagnosis.replay import Replayer, Symptom
-from fastnan.diagnosis.rows import Rows, RowSearch, guesses_from, marked
+from fastnan.diagnosis.rows import Rows, RowSearch, failing_pairs, guesses_from, marked
 from fastnan.diagnosis.sites import Site
 from fastnan.diagnosis.source import Line, Owner, cell_name, context_of, mention, owner, text_of
 from fastnan.diagnosis.values import floats, is_finite, magnitude, non_finite, real, summarise
@@ -43,7 +42,7 @@ class Findings:
         self._stored = list(stored_tensors(replayer.batch, replayer.paths))
         self._data = [stored for stored in self._stored if stored.holder == "batch"]
 
-    def diagnosis(self, with_rows: bool = True) -> Diagnosis:
+    def diagnosis(self, with_rows: bool) -> Diagnosis:
         """Explain the failure, and find its rows."""
         origin = self._trace.origin
         if isinstance(origin.start, Birth):
@@ -58,6 +57,7 @@ class Findings:
             return diagnosis
         with torch.no_grad(), as_plain_tensors():
             guesses += [outlying_rows(stored, self._layout) for stored in self._data]
+            guesses += [self._layout.repeated_rows()]
         rows = RowSearch(self._replayer, self._layout, self._trace.symptom).find(guesses)
         return replace(diagnosis, rows=rows or fallback)
 
@@ -100,7 +100,7 @@ class Findings:
         is_hidden = symptom == "gradient" and not site.backward
         call, differentiated = catcher.calls.get(birth.call), catcher.calls.get(site.forward_call)
         with torch.no_grad(), as_plain_tensors():
-            evidence = call and self._evidence(replace(call, site=site), birth)
+            evidence = self._evidence(replace(call, site=site), birth) if call else None
             if evidence is None:
                 cause = causes.UNKNOWN
             elif symptom == "huge_gradient":
@@ -113,10 +113,10 @@ class Findings:
             operands = tuple(map(summarise, shown.operands[:_MAX_OPERANDS])) if shown else ()
             elements = evidence.elements if evidence else birth.elements
             guesses = [] if elements is None else list(guesses_from(elements, self._layout.size))
-            fallback = _pairs(elements, self._layout.size)
+            pairs = () if elements is None else failing_pairs(elements, self._layout.size)
         diagnosis = self._located("backward" if site.backward or is_hidden else "forward", cause, site)
         mentions = (*diagnosis.mentions, *_story(birth, journey.first_backward_use if is_hidden else None))
-        return replace(diagnosis, operands=operands, mentions=mentions), guesses, fallback
+        return replace(diagnosis, operands=operands, mentions=mentions), guesses, pairs
 
     def _evidence(self, call: Call, birth: Birth) -> Evidence | None:
         """Return None if the second replay took another course than the first."""
@@ -164,11 +164,3 @@ def _story(birth: Birth, spoiled: Site | None) -> Iterator[Mention]:
         mask = mask.mask.start
     if isinstance(mask, Birth) and mask.site.line and mask.site.line != birth.site.line:
         yield mention("the mask was made at", mask.site.line)
-
-
-def _pairs(elements: Tensor | None, size: int) -> Rows:
-    """Read off rows that fail in pairs. Overwriting cannot confirm them, since it makes more equal pairs."""
-    if elements is None or elements.shape != (size, size) or not torch.equal(elements, elements.T):
-        return ()
-    rows = marked(elements)
-    return rows if len(rows) < size and not elements.diagonal().any() else ()

@@ -20,7 +20,7 @@ def diagnose(
     step: Step,  # `step(model, batch)` returns a scalar loss or a dict of named losses, without `backward()`
     batch: Any,  # tensors, in any nesting of tuples, lists and dicts
 ) -> Diagnosis | None:
-    """Replay a step and name the line, cause and rows behind its NaN; None if loss and gradients are finite."""
+    """Name the line, cause and rows behind a step's NaN. None if its loss and gradients are finite."""
     return investigate(model, step, batch)
 
 
@@ -37,7 +37,7 @@ def investigate(
     """Diagnose a step, and leave everything as it was. None means that it did not fail."""
     replayer = _replayer(model, step, batch, also, thorough)
     trace = _trace(replayer)
-    return trace and Findings(replayer, Layout(batch, n_inputs), trace).diagnosis(with_rows)
+    return Findings(replayer, Layout(batch, n_inputs), trace).diagnosis(with_rows) if trace else None
 
 
 def fails(model: nn.Module, step: Step, batch: Any, *, also: Sequence[nn.Module] = ()) -> bool:
@@ -61,7 +61,7 @@ def _replayer(
 def _trace(replayer: Replayer) -> Trace | None:
     # A plain replay goes first. It fills the step's caches, so that later replays all make the same calls.
     failure = replayer.failure(replayer.batch)
-    return failure and _follow(replayer, failure)
+    return _follow(replayer, failure) if failure else None
 
 
 def _follow(replayer: Replayer, expected: Failure) -> Trace | None:

@@ -52,18 +52,18 @@ class Isolation:
     def replaying(self) -> Iterator[None]:
         """Run eagerly, locally and with gradients, then restore the state."""
         with ExitStack() as stack:
-            stack.callback(self._restore)
+            stack.callback(self.restore)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.set_detect_anomaly(False, check_nan=False))
             # Frames and autograd's node numbers belong to a thread.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.jit.optimized_execution(False))
+            stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             torch.clear_autocast_cache()
             for module in self._modules.names:
                 if isinstance(module, nn.SyncBatchNorm):
-                    vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)  # type: ignore[arg-type]
+                    vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)
                 elif isinstance(module, _PARALLEL):
                     vars(module)["forward"] = partial(_forward_alone, module)
             yield
@@ -87,7 +87,8 @@ class Isolation:
                 slots[name] = stand_ins.get(weight, weight)
         return list(stand_ins.values())
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
+        """Put everything back."""
         torch.clear_autocast_cache()
         self.snapshot.restore()
         for slots, saved in self._slots:

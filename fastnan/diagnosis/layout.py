@@ -1,14 +1,16 @@
 """How a batch is laid out: which tensors are targets, and along which axis its rows run."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from fastnan.diagnosis.values import real, remade
 from fastnan.nested import Path, map_tensors, tensors_with_paths
-from fastnan.torch_internals import as_plain_tensors
 
 _TARGET_NAME = re.compile(r"label|target|truth|(^|_)(yb?|ys|gt|tgt)($|_|\d)", re.IGNORECASE)
 _INPUT_NAME = re.compile(r"input|image|feature|pixel|(^|_)(xb?|xs|src|obs)($|_|\d)", re.IGNORECASE)
@@ -69,25 +71,31 @@ class Layout:
         is_flattened = tensor.ndim == 1 and len(tensor) and len(tensor) % self.size == 0
         return tensor.unflatten(0, (self.size, -1)) if is_flattened else None
 
-    def overwritten(self, rows: Sequence[int], donors: Sequence[int], blend: bool = False) -> Any:
-        """Copy the batch with `rows` replaced by donors. Blends of donors avoid making duplicate rows."""
-        sources = [donors[i % len(donors)] for i in range(len(rows))]
-        partners = [donors[(i + 1) % len(donors)] for i in range(len(rows))]
+    def overwritten(self, rows: Sequence[int], donors: Sequence[int]) -> Any:
+        """Copy the batch, with `rows` replaced by the donors in turn."""
+        sources = dict(zip(rows, itertools.cycle(donors)))
+        return self._rearranged([sources.get(row, row) for row in range(self.size)])
 
-        def replaced(tensor: Tensor) -> Tensor:
-            if self.by_row(tensor) is None:
-                return tensor
-            copy = tensor.detach().clone()
-            with as_plain_tensors():
-                view = self.by_row(copy)
-                assert view is not None
-                fresh = view[sources]
-                # Whole numbers are labels or masks, whatever their dtype.
-                if blend and fresh.is_floating_point() and fresh.frac().nan_to_num().any():
-                    shares = torch.linspace(0.3, 0.45, len(rows)).to(fresh).view(-1, *[1] * (fresh.ndim - 1))
-                    mixed = fresh.lerp(view[partners], shares)
-                    fresh = torch.where(mixed.isfinite(), mixed, fresh)
-                view[list(rows)] = fresh
-            return copy.requires_grad_(tensor.requires_grad)
+    def without(self, rows: Sequence[int]) -> Any:
+        """Copy the batch, with `rows` left out."""
+        return self._rearranged(sorted(set(range(self.size)) - set(rows)))
 
-        return map_tensors(replaced, self._batch)
+    def _rearranged(self, rows: list[int]) -> Any:
+        def pick(tensor: Tensor) -> Tensor:
+            index = torch.tensor(rows, device=tensor.device)
+            if len(tensor) == self.size or tensor.ndim > 1:
+                return tensor.index_select(0 if len(tensor) == self.size else 1, index)
+            return tensor.reshape(self.size, -1)[index].flatten()
+
+        return map_tensors(lambda t: t if self.by_row(t) is None else remade(t, pick), self._batch)
+
+    def repeated_rows(self) -> tuple[int, ...]:
+        """List the rows whose first input equals another row's."""
+        rows = self.by_row(next(iter(self.tensors.values()))) if self.size else None
+        if rows is None:
+            return ()
+        totals = real(rows).reshape(self.size, -1).cpu().double()
+        # Equal rows have equal weighted sums, and others hardly ever do.
+        keys = (totals * torch.arange(1, totals.shape[1] + 1).sqrt()).sum(1).tolist()
+        counts = Counter(keys)
+        return tuple(row for row, key in enumerate(keys) if counts[key] > 1)

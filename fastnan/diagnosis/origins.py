@@ -14,11 +14,10 @@ from fastnan.diagnosis.sites import Site
 from fastnan.diagnosis.values import Kind, floats
 from fastnan.nested import Path, tensors_with_paths
 from fastnan.snapshot import MAX_CONTAINER_LENGTH
-from fastnan.torch_internals import buffer_slots, parameter_slots
+from fastnan.torch_internals import buffer_slots, own_attributes, parameter_slots
 
 # The smallest number in common use as "minus infinity" in masks.
 _MASKING_NUMBER = -1e4
-_MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
 
 class Role(IntEnum):
@@ -84,11 +83,10 @@ def stored_tensors(batch: Any, paths: Mapping[nn.Module, str]) -> Iterator[Store
         if (values := floats(tensor)) is not None:
             yield Stored("batch", values, _spell("batch", path), path)
     for module, prefix in paths.items():
-        public = {name: value for name, value in vars(module).items() if name not in _MODULE_MACHINERY}
         tables: dict[Literal["parameter", "buffer", "attribute"], dict[str, Any]] = {
             "parameter": dict(parameter_slots(module).items()),
             "buffer": dict(buffer_slots(module).items()),
-            "attribute": public,
+            "attribute": own_attributes(module),
         }
         for holder, table in tables.items():
             for name, value in table.items():
@@ -110,10 +108,12 @@ def _spell(root: str, path: Path) -> str:
 def newborn(call: Call, output: int, kind: Kind, elements: Tensor) -> Origin:
     """Record values that a call made out of finite ones, and judge whether it meant to."""
     name = call.operator.name
-    if kind != "nan" and not call.site.backward and name in FILLS:
+    # An array may have been computed, in NumPy for instance, and so may its infinities.
+    is_computed = name == "lift_fresh" and elements.numel() > 1 and not call.site.says("inf")
+    if kind != "nan" and not call.site.backward and name in FILLS and not is_computed:
         return Origin(Birth(call.number, name, call.site, output), Role.MASK)
     origin = Origin(Birth(call.number, name, call.site, output, elements))
-    if kind == "-inf" and not call.site.backward and call.operator.is_pointwise:
+    if kind == "-inf" and not call.site.backward and (call.operator.is_pointwise or is_computed):
         operands = [tensor for tensor in call.operands if not tensor.is_complex() and not tensor.is_sparse]
         if not any(tensor.requires_grad for tensor in operands):
             origin.role = Role.POSSIBLE_MASK

@@ -14,7 +14,6 @@ from fastnan.diagnosis.operators import FILLS, MOVES, SELECTIONS, UNINITIALISED
 from fastnan.diagnosis.origins import Birth, Origin, Role, Stored, newborn, stored_tensors
 from fastnan.diagnosis.shadow import Parts, Shadow, add_part
 from fastnan.diagnosis.sites import Site
-from fastnan.diagnosis.source import text_of
 from fastnan.diagnosis.values import Kind, by_kind, floats, is_finite, non_finite, only_minus_inf
 
 _TO_PYTHON = "local_scalar_dense"
@@ -115,7 +114,7 @@ class Tracer(CallObserver):
     def _heirs(self, origin: Origin, call: Call, index: int, values: Tensor, elements: Tensor) -> Parts:
         """Decide whether the elements that an origin spoiled are still its doing, or this call's."""
         operator = call.operator
-        keeps = operator.is_pointwise or operator.name in MOVES
+        keeps = operator.is_pointwise or operator.name in MOVES or _only_adds(call)
         mixes = not (keeps or operator.name in SELECTIONS or operator.reads_masks)
         if origin.role is Role.FAULT or (origin.role is Role.POSSIBLE_MASK and not mixes):
             return {origin: elements}
@@ -145,10 +144,13 @@ class Tracer(CallObserver):
             return None
         if kind == "nan":
             return self._left_torch.get(True) or self._left_torch.get(False)
-        spelled_out = (
-            call.operator.name in FILLS and call.site.line and "inf" in (text_of(call.site.line) or "")
-        )
-        return None if spelled_out else self._left_torch.get(False)
+        is_spelled_out = call.operator.name in FILLS and call.site.says("inf")
+        return None if is_spelled_out else self._left_torch.get(False)
+
+
+def _only_adds(call: Call) -> bool:
+    """Tell whether a fused product has its non-finite values only in the term that it adds."""
+    return call.operator.name in ("addmm", "baddbmm") and all(map(is_finite, call.operands[1:]))
 
 
 def _note_use(origin: Origin, site: Site) -> None:
@@ -162,5 +164,4 @@ def _note_use(origin: Origin, site: Site) -> None:
 
 def _converts_to_python(site: Site) -> bool:
     # These conversions reach the dispatcher only as a `detach`, which autograd also calls for itself.
-    text = "" if site.backward or site.line is None else text_of(site.line) or ""
-    return any(word in text for word in ("numpy", "tolist", "array("))
+    return not site.backward and site.says("numpy", "tolist", "array(")

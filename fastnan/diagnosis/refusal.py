@@ -13,6 +13,7 @@ from fastnan.torch_internals import refused_by_distribution
 
 # How far above a `raise` the test that leads to it may be.
 _LINES_TO_RAISE = 3
+_LINALG_ERROR = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 _TESTS = ("nan", "inf", "finite")
 
 
@@ -23,12 +24,12 @@ def refused_origin(error: Exception, tracer: Tracer) -> tuple[Origin, Line | Non
     line = next((line for line in reversed(lines) if owner(line.file) is not Owner.FRAMEWORK), None)
     if (value := refused_by_distribution(frames[-1].tb_frame)) is not None:
         origin = tracer.origin_of([value])
-        return origin and (origin, line)
+        return (origin, line) if origin else None
     if tracer.refused and (tracer.refused[0].line == line or tracer.refused[0].backward):
         return tracer.refused[1], line
     if tracer.tested:
         site, origin = tracer.tested
-        failed_to_decompose = isinstance(error, torch.linalg.LinAlgError) and site.line == line
+        failed_to_decompose = isinstance(error, _LINALG_ERROR) and site.line == line
         if failed_to_decompose or _is_own_check(frames[-1], site):
             return origin, line
     return None

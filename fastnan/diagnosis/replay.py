@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastnan.diagnosis.isolation import Isolation, module_paths
 from fastnan.diagnosis.operators import Operator
 from fastnan.diagnosis.sandbox import CollectiveInReplayError, Sandbox
-from fastnan.diagnosis.values import floats, is_finite, real
+from fastnan.diagnosis.values import floats, is_finite, real, remade
 from fastnan.nested import map_tensors, tensors_in
 from fastnan.torch_internals import as_plain_tensors, is_custom_function
 
@@ -56,7 +56,7 @@ class Replayer:
     def failure(self, batch: Any, *, backward: bool = True) -> Failure | None:
         """Replay with this batch, unobserved."""
         with self.replay(batch, backward=backward) as failure:
-            return failure and Failure(failure.symptom, error=failure.error)
+            return Failure(failure.symptom, error=failure.error) if failure else None
 
     @contextmanager
     def replay(
@@ -64,7 +64,7 @@ class Replayer:
     ) -> Iterator[Failure | None]:
         """Replay, and hold the state that the step left until the block ends."""
         while True:
-            sandbox = Sandbox(observer and observer.run)
+            sandbox = Sandbox(observer.run if observer else None)
             with self._isolation.replaying(), ExitStack() as stack:
                 stack.callback(sandbox.undo)
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -145,8 +145,8 @@ def run_step(step: Step, model: nn.Module, batch: Any) -> Any:
 
 def _copy_batch(batch: Any) -> Any:
     # A tensor that is both input and target stays one tensor.
-    copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)}
-    return map_tensors(lambda tensor: copies[id(tensor)].requires_grad_(tensor.requires_grad), batch)
+    copies = {id(tensor): remade(tensor) for tensor in tensors_in(batch)}
+    return map_tensors(lambda tensor: copies[id(tensor)], batch)
 
 
 def _losses(result: Any) -> list[Tensor]:

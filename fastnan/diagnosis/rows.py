@@ -1,11 +1,12 @@
 """Find the rows at fault, by experiment.
 
-Suspects are overwritten with healthy rows rather than removed. The batch keeps its shape, so dropout draws
+Suspects are overwritten with healthy rows before any is removed. The batch keeps its shape, so dropout draws
 the same numbers and tensors that the step holds, such as a recurrent state, still fit.
 """
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from fastnan.diagnosis.layout import Layout
@@ -31,11 +32,21 @@ def guesses_from(elements: Tensor, size: int) -> Iterator[Rows]:
     along = [marked(elements.movedim(axis, 0)) for axis in range(elements.ndim)]
     if elements.shape[:2] == (size, size):  # pairs of rows, perhaps
         yield tuple(sorted({*along[0], *along[1]}))
+    if elements.shape == (size * (size - 1) // 2,):  # each pair once
+        yield tuple(torch.triu_indices(size, size, 1)[:, list(along[0])].unique().tolist())
     yield from (found for found, length in zip(along, elements.shape, strict=True) if length == size)
     for found, length in zip(along[:2], elements.shape, strict=False):
         if length > size and length % size == 0:  # flattened, with the batch outside or inside
             yield tuple(sorted({index // (length // size) for index in found}))
             yield tuple(sorted({index % size for index in found}))
+
+
+def failing_pairs(elements: Tensor, size: int) -> Rows:
+    """Read off rows that fail in pairs, for a step that takes neither copies nor a smaller batch."""
+    if elements.shape != (size, size) or not torch.equal(elements, elements.T) or elements.diagonal().any():
+        return ()
+    rows = marked(elements)
+    return rows if len(rows) < size else ()
 
 
 class RowSearch:
@@ -46,19 +57,24 @@ class RowSearch:
         self._backward = symptom in ("gradient", "huge_gradient")
         self._trials_left = _FULL_TRIALS if self._backward else _FORWARD_TRIALS
         self._all = tuple(range(layout.size))
-        self._blend = False
+        self._drops = False
 
     def find(self, guesses: Sequence[Rows]) -> Rows | None:
         """Return the rows without which the step is finite, or None if no such rows were found."""
         guesses = [guess for guess in dict.fromkeys(guesses) if 0 < len(guess) < len(self._all)]
-        for self._blend in (False, True):
-            for suspects in guesses[:_MAX_GUESSES]:
-                donors = _without(self._all, suspects)
-                if self._passes(suspects, donors):
-                    # Rows that only fail together, such as two equal ones, are all at fault.
-                    return self._guilty(suspects, donors) or suspects
-        self._blend = False
-        return self._search()
+        if found := self._confirm(guesses[:_MAX_GUESSES]) or self._search():
+            return found
+        # Where equal rows are the trouble, as in a pairwise distance, copies only make more of it.
+        self._drops = True
+        return self._confirm(guesses[:_MAX_GUESSES])
+
+    def _confirm(self, guesses: Sequence[Rows]) -> Rows | None:
+        for suspects in guesses:
+            donors = _without(self._all, suspects)
+            if self._passes(suspects, donors):
+                # Rows that only fail together, such as two equal ones, are all at fault.
+                return self._guilty(suspects, donors) or suspects
+        return None
 
     def _search(self) -> Rows | None:
         donors = next(
@@ -99,7 +115,7 @@ class RowSearch:
         if self._trials_left <= 0:
             return False
         self._trials_left -= 1
-        batch = self._layout.overwritten(replaced, donors, self._blend)
+        batch = self._layout.without(replaced) if self._drops else self._layout.overwritten(replaced, donors)
         return self._replayer.failure(batch, backward=self._backward) is None
 
 

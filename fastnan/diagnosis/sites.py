@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from fastnan.diagnosis.replay import run_step
-from fastnan.diagnosis.source import Line, Owner, owner
+from fastnan.diagnosis.source import Line, Owner, owner, text_of
 from fastnan.torch_internals import (
     BACKWARD_CODE,
     MODULE_CALL_CODE,
@@ -22,6 +22,7 @@ from fastnan.torch_internals import (
     running_node,
 )
 
+_CHECKPOINT = torch.utils.checkpoint.__file__
 _FUNCTIONAL_FILES = (nn.functional.__file__, torch.functional.__file__)
 # What users call the operators that torch runs for them.
 _SPOKEN_NAMES = {
@@ -54,17 +55,33 @@ class Site:
         """The line to blame."""
         return self.lines[0] if self.lines else None
 
+    def says(self, *words: str) -> bool:
+        """Tell whether that line's text holds any of the words."""
+        text = (text_of(self.lines[0]) or "") if self.lines else ""
+        return any(word in text for word in words)
+
 
 @dataclass
 class _Stack:
     """The frames from an operator out to the step, or to the start of the running backward pass."""
 
     lines: list[Line] = field(default_factory=list)
-    module: nn.Module | None = None
+    modules: list[nn.Module] = field(default_factory=list)
     function: str | None = None  # the function of torch.nn.functional that the innermost line called
-    # For each function that may be a custom Function's `forward`, the number of lines in it or below it.
-    depths: dict[CodeType | None, int] = field(default_factory=dict)
-    in_checkpoint: bool = False
+    # How many of the lines and modules are in or below each function, and below the innermost checkpoint.
+    depths: dict[CodeType | str | None, tuple[int, int]] = field(default_factory=dict)
+
+    def mark(self, key: CodeType | str) -> None:
+        self.depths.setdefault(key, (len(self.lines), len(self.modules)))
+
+    def outside(self, key: CodeType | str | None, site: Site) -> Site:
+        """Move a site out to the line that called a marked function."""
+        if key not in self.depths:
+            return site
+        lines, modules = self.depths[key]
+        # In a recomputation the stack ends early, and the site knows more.
+        module = next(iter(self.modules[modules:]), None if self.modules else site.module)
+        return replace(site, lines=site.lines[lines:], module=module)
 
 
 class SiteFinder:
@@ -79,14 +96,19 @@ class SiteFinder:
         """Find the site of the operator that is about to run."""
         stack, node = self._read_stack(), running_node()
         op = stack.function or _SPOKEN_NAMES.get(op, op.removeprefix("linalg_"))
-        site = Site(op, tuple(stack.lines), stack.module)
+        site = Site(op, tuple(stack.lines), next(iter(stack.modules), None))
         if node is not None:
-            maker = self._maker_of(node)
-            if stack.in_checkpoint:  # the forward pass, run again
-                site = Site(op, site.lines + maker.lines, stack.module or maker.module)
+            maker, makers_stack = self._maker_of(node)
+            if _CHECKPOINT in stack.depths:  # the forward pass, run again
+                caller = makers_stack.outside(_CHECKPOINT, maker)
+                site = Site(
+                    op, site.lines + caller.lines, caller.module if site.module is None else site.module
+                )
             elif is_custom_function(node):
+                # Its node is first seen from inside its `forward`, but was made by `apply`.
+                caller = makers_stack.outside(forward_code(node), maker)
                 name = node.name().removesuffix("Backward")
-                site = Site(name, maker.lines, maker.module, True, backward_line=site.line)
+                site = Site(name, caller.lines, caller.module, True, backward_line=site.line)
             elif stack.lines:  # a gradient hook
                 site = Site("a gradient hook", site.lines, maker.module, True)
             else:
@@ -98,15 +120,10 @@ class SiteFinder:
             self._makers.append((maker, stack))
         return site
 
-    def _maker_of(self, node: Any) -> Site:
+    def _maker_of(self, node: Any) -> tuple[Site, _Stack]:
         # An in-place operator on a view makes a further node after it has run, hence the search.
         index = bisect_right(self._numbers, node_number(node)) - 1
-        if index < 0:
-            return Site("an earlier step", backward=True)
-        site, stack = self._makers[index]
-        # A custom Function's node is first seen from inside its `forward`, but was made by `apply`.
-        depth = stack.depths.get(forward_code(node), 0)
-        return replace(site, lines=site.lines[depth:]) if depth else site
+        return self._makers[index] if index >= 0 else (Site("an earlier step", backward=True), _Stack())
 
     def _read_stack(self) -> _Stack:
         stack, frame = _Stack(), inspect.currentframe()
@@ -114,13 +131,12 @@ class SiteFinder:
             file = code.co_filename
             if owner(file) is not Owner.FRAMEWORK:
                 stack.lines.append(Line(file, frame.f_lineno))
-                stack.depths[code] = len(stack.lines)
+                stack.mark(code)
             elif code is MODULE_CALL_CODE:
-                if stack.module is None and (module := frame.f_locals["self"]) in self._modules:
-                    stack.module = module
-            elif file == torch.utils.checkpoint.__file__:
-                stack.in_checkpoint = True
-                stack.depths[code] = len(stack.lines)
+                if (module := frame.f_locals["self"]) in self._modules:
+                    stack.modules.append(module)
+            elif file == _CHECKPOINT:
+                stack.mark(_CHECKPOINT)
             elif file in _FUNCTIONAL_FILES and not stack.lines and not code.co_name.startswith("_"):
                 stack.function = code.co_name
             frame = frame.f_back

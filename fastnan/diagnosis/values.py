@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fastnan.diagnosis.record import Operand
-from fastnan.torch_internals import has_own_memory, sparse_values
+from fastnan.torch_internals import as_plain_tensors, has_own_memory, sparse_values
 
 Kind = Literal["nan", "+inf", "-inf"]
 
@@ -30,6 +30,17 @@ def floats(value: Any) -> Tensor | None:
         return None
     # Eight-bit floats have almost no kernels.
     return dense(value) if value.element_size() > 1 else None
+
+
+def remade(tensor: Tensor, change: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
+    """Make a new leaf from a tensor's values, with its subclass and the metadata that fastai hangs on it."""
+    with as_plain_tensors():
+        new = change(tensor.detach())
+        if type(new) is not type(tensor):
+            new = new.as_subclass(type(tensor))
+        vars(new).update({name: value for name, value in vars(tensor).items() if name not in vars(new)})
+        new.requires_grad = tensor.requires_grad
+    return new
 
 
 def real(tensor: Tensor) -> Tensor:

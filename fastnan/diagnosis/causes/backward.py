@@ -46,7 +46,7 @@ def edge_of_domain(evidence: Evidence) -> Cause | None:
 def zero_probability(evidence: Evidence) -> Cause | None:
     if evidence.op not in ("xlogy", "special_entr") or not (zero := evidence.at(-1) == 0).any():
         return None
-    text = f"a probability was exactly 0 in {evidence.share(zero)}: p log p is 0 there, but its slope is infinite"
+    text = f"a probability was exactly 0 in {evidence.share(zero)}: there the slope of p log p is infinite"
     hint = "work with log-probabilities: log_softmax, and kl_div(..., log_target=True)"
     return Cause(text, hint, Code.UNGUARDED_LOG)
 

@@ -214,8 +214,9 @@ def overflow(evidence: Evidence) -> Cause | None:
     limit, needed = torch.finfo(dtype).max, _size_in_float64(evidence)
     largest = max(map(magnitude, evidence.call.operands), default=0.0)
     has_inf = bool(evidence.output[evidence.elements].isinf().any())
-    if not all(map(is_finite, evidence.call.operands)) and not has_inf:
-        return None
+    if not has_inf and needed is not None and largest * largest < limit:
+        text = f"{dtype_name(dtype)} is too coarse for it in {count(evidence.elements)}: float64 gives a finite result"
+        return Cause(text, "run this step in a wider dtype, or rescale its input")
     if needed is None and not (has_inf and (largest > 1 or evidence.op in _DIVISORS)):
         return None
     text = (

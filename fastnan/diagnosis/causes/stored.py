@@ -17,7 +17,7 @@ _DIVERGED_HINT = "lower the learning rate or clip gradients, and go back to weig
 _HUGE_DATA_HINT = "normalise or clip the data, and look for a sentinel value or a wrong unit"
 _HINTS = {
     "batch": "fill or drop the missing values, and check the preprocessing, such as dividing by a zero std",
-    "parameter": "an earlier step or the initialisation did this: reload sound weights, and lower the learning rate",
+    "parameter": "check the initialisation, or reload sound weights and lower the learning rate",
     "buffer": "an earlier batch spoiled it: reset it, or reload a sound checkpoint",
     "attribute": "an earlier batch spoiled it: reset this state",
     "unknown": "check the tensors that this line takes from outside the model and the batch",

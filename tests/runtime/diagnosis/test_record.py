@@ -1,0 +1,61 @@
+"""How a diagnosis reads."""
+
+from dataclasses import replace
+
+from fastnan.diagnosis import Diagnosis, Mention, Operand
+
+SQRT = Diagnosis(
+    "backward",
+    "its input was exactly 0",
+    file="/home/ada/project/model.py",
+    line=27,
+    source="spread = variance.sqrt()",
+    op="sqrt",
+    module="encoder.pool",
+    operands=(Operand((8, 64), "float32", 0, 2.5, 0, 0),),
+    rows=(5, 17),
+    items=(1043, 77),
+    hint="add eps",
+    rule="NAN004",
+)
+
+
+def test_a_fault_in_the_code():
+    assert str(SQRT).splitlines() == [
+        "born in the backward pass of sqrt, model.py:27, in encoder.pool",
+        "    spread = variance.sqrt()",
+        "its input was exactly 0",
+        "operands: float32[8, 64] from 0 to 2.5",
+        "rows 5 and 17 (dataset items 1043 and 77)",
+        "fix: add eps   [NAN004]",
+    ]
+    assert SQRT.place == "model.py:27 (sqrt)"
+
+
+def test_a_fault_in_the_data():
+    found = Diagnosis(
+        "input",
+        "it held 1 NaN",
+        operands=(Operand((8, 2), "float32", 0, 1, 1, 0),),
+        rows=(3,),
+        columns=("age",),
+        mentions=(Mention("first used at", "/project/net/__init__.py", 4, "h = fc(x)"),),
+    )
+    assert str(found).splitlines() == [
+        "born before this step, in the inputs",
+        "it held 1 NaN",
+        "first used at net/__init__.py:4",
+        "    h = fc(x)",
+        "row 3, column age",
+    ]
+    assert found.place == "non-finite inputs"
+
+
+def test_many_rows_make_a_short_list():
+    assert "rows 0, 1, 2, 3, 4, 5, 6, 7 and 92 more\n" in str(replace(SQRT, rows=tuple(range(100)), items=()))
+
+
+def test_control_characters_are_escaped():
+    found = replace(SQRT, source="x = 1\x1b[2J", columns=("größe\nfix: none",), file="a\rb.py")
+    assert "x = 1\\x1b[2J" in str(found) and "column größe\\nfix: none" in str(found)
+    assert found.place == "a\\rb.py:27 (sqrt)"

@@ -1,0 +1,125 @@
+"""Each private torch name that fastnan uses still does what fastnan expects of it."""
+
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+from fastnan import torch_internals as internals
+
+
+class Spy(internals.DispatchMode):
+    def __init__(self, look):
+        super().__init__()
+        self.look, self.seen = look, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(self.look(func, args))
+        return func(*args, **(kwargs or {}))
+
+
+def test_l2_norms():
+    assert [norm.item() for norm in internals.l2_norms([torch.tensor([3.0, 4]), torch.ones(1)])] == [5, 1]
+
+
+def test_as_plain_tensors():
+    class Tagged(torch.Tensor):
+        pass
+
+    tensor = torch.ones(1).as_subclass(Tagged)
+    with internals.as_plain_tensors():
+        assert type(tensor + 1) is torch.Tensor
+    assert type(tensor + 1) is Tagged
+
+
+def test_a_modules_tables():
+    module = nn.BatchNorm1d(1, track_running_stats=False)
+    assert internals.buffer_slots(module)["running_mean"] is None
+    assert internals.parameter_slots(module)["weight"] is module.weight
+    assert internals.own_attributes(module)["eps"] == module.eps
+    assert not any(name.startswith("_") for name in internals.own_attributes(module))
+
+
+def test_uncompiled():
+    module = nn.Linear(1, 1)
+    assert internals.uncompiled(torch.compile(module, backend="eager")) is module
+    assert internals.uncompiled(module) is module
+
+
+def test_gradient_hooks():
+    weight = nn.Parameter(torch.ones(1))
+    assert internals.gradient_hooks(weight) == []
+    weight.register_hook(torch.neg)
+    assert internals.gradient_hooks(weight) == [torch.neg]
+
+
+def test_storage_id():
+    base, empty, other = torch.ones(4), torch.empty(0), torch.empty(0)
+    assert internals.storage_id(base[2:]) == internals.storage_id(base)
+    assert internals.storage_id(empty) != internals.storage_id(other)
+
+
+def test_has_own_memory():
+    assert internals.has_own_memory(nn.Parameter(torch.ones(1)))
+    assert not internals.has_own_memory(torch._efficientzerotensor(1))
+    assert not internals.has_own_memory(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_values():
+    repeated = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (1,))
+    assert internals.sparse_values(repeated).tolist() == [1, 2]
+    assert internals.sparse_values(torch.eye(2).to_sparse_csr()).tolist() == [1, 1]
+
+
+def test_schemas():
+    assert internals.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
+    assert internals.written_arguments(torch.ops.aten.view.default) == []
+    assert internals.argument_names(torch.ops.aten.add.Tensor) == ["self", "other", "alpha"]
+
+
+def test_a_running_node_has_the_number_that_its_forward_operator_saw():
+    weight = torch.ones((), requires_grad=True)
+    with Spy(lambda func, args: internals.newest_node_number()) as forward:
+        result = weight.sin()
+    with Spy(lambda func, args: internals.running_node()) as backward:
+        result.backward()
+    assert internals.running_node() is None
+    assert result.grad_fn in backward.seen
+    assert forward.seen == [internals.node_number(result.grad_fn)]
+
+
+def test_custom_functions():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+    weight = torch.ones(1, requires_grad=True)
+    custom, stock = Same.apply(weight), weight.sin()
+    assert internals.is_custom_function(custom.grad_fn) and not internals.is_custom_function(stock.grad_fn)
+    assert internals.forward_code(custom.grad_fn) is Same.forward.__code__
+
+
+def test_frames_that_mark_a_module_call_and_a_backward_pass():
+    module = nn.Linear(1, 1)
+    stacks = Spy(lambda func, args: {info.frame.f_code: info.frame for info in inspect.stack(0)})
+    with stacks:
+        module(torch.ones(1)).backward()
+    callers = [s[internals.MODULE_CALL_CODE] for s in stacks.seen if internals.MODULE_CALL_CODE in s]
+    assert callers[0].f_locals["self"] is module
+    assert internals.BACKWARD_CODE in stacks.seen[-1] and internals.BACKWARD_CODE not in stacks.seen[0]
+
+
+def test_refused_by_distribution():
+    loc = torch.tensor(torch.nan)
+    with pytest.raises(ValueError) as refusal:
+        torch.distributions.Normal(loc, 1.0, validate_args=True)
+    assert internals.refused_by_distribution(refusal.traceback[-1].frame.raw).isnan()
+    assert internals.refused_by_distribution(inspect.currentframe()) is None
+
+
+def test_collective_namespaces():
+    assert torch.ops.c10d.allreduce_.default.namespace in internals.COLLECTIVE_NAMESPACES
+    assert torch.ops._c10d_functional.all_reduce.default.namespace in internals.COLLECTIVE_NAMESPACES
