@@ -1,0 +1,231 @@
+"""Save an incident with all that its replay needs, and replay it in another process."""
+
+import itertools
+import os
+import platform
+import uuid
+import zipfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.diagnosis import Diagnosis, Mention, Operand, investigate, model_state
+from fastnan.diagnosis.isolation import Isolation
+from fastnan.diagnosis.portable import pack, unpack
+from fastnan.diagnosis.replay import Step
+from fastnan.incident import Damage, Incident
+from fastnan.nested import tensors_in
+from fastnan.snapshot import RandomState
+
+FORMAT = "fastnan incident"
+VERSION = 1
+_RECORDS = (Incident, Damage, Diagnosis, Operand, Mention)
+_PARTS = ("incident", "batch", "n_inputs", "device", "autocast", "states", "random", "environment")
+
+
+class IncidentFileError(ValueError):
+    """A file is damaged, is not an incident file, or comes from a newer fastnan."""
+
+
+class SavedIncident:
+    """An incident read from a file."""
+
+    def __init__(self, contents: dict[str, Any]) -> None:
+        self._contents = contents
+        self.incident: Incident = unpack(contents["incident"], records=_RECORDS)
+        self.batch: Any = unpack(contents["batch"])  # on the CPU
+        self.environment: dict[str, Any] = contents["environment"]
+
+    def __repr__(self) -> str:
+        return f"<SavedIncident: {self.incident.headline}>"
+
+    def replay(
+        self,
+        model: nn.Module,  # built like the one that failed, on any device; it is left as it was
+        step: Step,  # `step(model, batch)` returns the loss; `batch` is the flat tuple of inputs and targets
+        *,
+        also: Sequence[nn.Module] = (),  # the loss function, if it is a module with state of its own
+    ) -> Diagnosis | None:
+        """Diagnose the saved batch from the saved state. None means that it no longer fails."""
+        saved = self._contents
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        roots = [model_state.with_own_lazy_modules(root) for root in (model, *also)]
+        device = _device_of(model, ())
+
+        def place(tensor: Tensor, saved_on: str) -> Tensor:
+            return tensor if saved_on == "cpu" != saved["device"] else tensor.to(device)
+
+        with ExitStack() as stack:
+            stack.callback(Isolation(roots, [device]).restore)
+            for state, root in zip(saved["states"], roots, strict=False):
+                model_state.apply(state, root, place)
+            self._random_state(device).restore()
+            if saved["autocast"] is not None:
+                stack.enter_context(torch.autocast(device.type, saved["autocast"]))
+            batch = unpack(saved["batch"], place)
+            found = investigate(
+                roots[0], step, batch, n_inputs=saved["n_inputs"], also=roots[1:], thorough=True
+            )
+        return None if found is None else self._with_samples(found)
+
+    def _random_state(self, device: torch.device) -> RandomState:
+        state = RandomState(**unpack(self._contents["random"]))
+        trained_on = self._contents["device"]
+        usable = trained_on in state.torch_devices and torch.device(trained_on).type == device.type
+        return replace(state, torch_devices={str(device): state.torch_devices[trained_on]} if usable else {})
+
+    def _with_samples(self, found: Diagnosis) -> Diagnosis:
+        """Add the dataset items and columns, which only the DataLoader knew."""
+        original = self.incident.diagnosis
+        if original is None or (original.phase, original.rows) != (found.phase, found.rows):
+            return found
+        return replace(found, items=original.items, columns=original.columns)
+
+
+def load_incident(
+    path: str | os.PathLike[str],  # a file that `NanGuard(save_dir=...)` wrote
+) -> SavedIncident:
+    """Read an incident file, without running any code from it."""
+    with open(path, "rb") as file:
+        try:
+            # torch does not verify the checksums that it writes.
+            if (entry := zipfile.ZipFile(file).testzip()) is not None:
+                raise zipfile.BadZipFile(f"{entry} fails its checksum")
+        except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError) as error:
+            raise IncidentFileError(
+                f"{path} is truncated, damaged or not an incident file: {error}"
+            ) from error
+        file.seek(0)
+        try:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise IncidentFileError(f"{path} is not an incident file: torch cannot load it safely") from error
+    if (
+        not isinstance(contents, dict)
+        or not isinstance(name := contents.get("format"), str)
+        or name != FORMAT
+    ):
+        raise IncidentFileError(
+            f"{path} is not an incident file: it holds something else, such as a checkpoint"
+        )
+    if isinstance(version := contents.get("version"), int) and version > VERSION:
+        raise IncidentFileError(
+            f"{path} has format version {version}, newer than this fastnan's {VERSION}: upgrade fastnan"
+        )
+    if missing := [part for part in ("version", *_PARTS) if part not in contents]:
+        raise IncidentFileError(f"{path} is damaged: it has no {', '.join(missing)}")
+    try:
+        return SavedIncident(contents)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise IncidentFileError(f"{path} is damaged: {error!r}") from error
+
+
+def save_incident(
+    directory: str | os.PathLike[str],
+    incident: Incident,
+    *,
+    model: nn.Module,  # in its state before the batch
+    batch: Any,
+    n_inputs: int | None,
+    random_state: RandomState,  # from before the batch
+    rank: int = 0,
+    also: Sequence[nn.Module] = (),
+    autocast: torch.dtype | None = None,  # the dtype that the step was autocast to; a replay does the same
+) -> Path:
+    """Write a new file, whole or not at all, and return its path. Raises OSError if that fails."""
+    device = _device_of(model, batch)
+    contents = {
+        "format": FORMAT,
+        "version": VERSION,
+        "incident": pack(incident),
+        "batch": pack(batch),
+        "n_inputs": n_inputs,
+        "device": str(device),
+        "autocast": autocast,
+        "states": [model_state.capture(root) for root in (model, *also)],
+        "random": pack(asdict(random_state)),
+        "environment": _environment(device, rank),
+    }
+    folder = Path(directory)
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{uuid.uuid4().hex}.part"
+    try:
+        with open(draft, "xb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        return _publish(draft, f"incident-epoch{incident.epoch}-batch{incident.batch}-rank{rank}")
+    except RuntimeError as error:  # how torch's writer reports a full disk
+        reason = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(f"could not write to {folder}: {reason}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _publish(draft: Path, stem: str) -> Path:
+    """Give a finished file the first name that no rank or run has taken."""
+    numbers = itertools.count(1)
+    while True:
+        number = next(numbers)
+        path = draft.with_name(f"{stem}.pt" if number == 1 else f"{stem}-{number}.pt")
+        try:
+            _link_or_move(draft, path)
+        except FileExistsError:
+            continue
+        return path
+
+
+def _link_or_move(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)  # unlike a rename, this fails if the name is taken
+    except FileExistsError:
+        raise
+    except OSError:  # a file system without hard links: claim the name first
+        path.touch(exist_ok=False)
+        try:
+            draft.replace(path)
+        except OSError:
+            path.unlink()
+            raise
+
+
+def _device_of(model: nn.Module, batch: Any) -> torch.device:
+    tensors = itertools.chain(model.parameters(), model.buffers(), tensors_in(batch))
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def _environment(device: torch.device, rank: int) -> dict[str, Any]:
+    return {
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        **{package: _version(package) for package in ("fastnan", "torch", "fastai", "numpy")},
+        "device": str(device),
+        "device_name": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "cuda": torch.version.cuda,
+        "cuda_devices": torch.cuda.device_count(),
+        "rank": rank,
+        "threads": torch.get_num_threads(),
+        "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
+        "cudnn_enabled": torch.backends.cudnn.enabled,
+        "cudnn_benchmark": torch.backends.cudnn.benchmark,
+        "cudnn_deterministic": torch.backends.cudnn.deterministic,
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "anomaly_detection": torch.is_anomaly_enabled(),
+        "anomaly_check_nan": torch.is_anomaly_check_nan_enabled(),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
