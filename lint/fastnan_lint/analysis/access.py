@@ -11,13 +11,14 @@ from fastnan_lint.analysis.applying import apply, some_of, where_it
 from fastnan_lint.analysis.functions import follow, instance_attribute
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import NON_NEGATIVE, between
-from fastnan_lint.analysis.objects import Class, Imported, Instance, Items, Method, holding
+from fastnan_lint.analysis.objects import Class, Imported, Instance, Method, holding
 from fastnan_lint.analysis.precision import FLOAT16_MAX, FLOAT32_MAX
 from fastnan_lint.analysis.value import (
     NONE,
     NOT_A_NUMBER,
     UNKNOWN,
     Evidence,
+    Items,
     Kind,
     Source,
     Step,
@@ -204,9 +205,14 @@ def member(run: Interpreter, items: Items, position: float | None) -> Value:
     if not values:
         return run.unknown()
     if items.repeated:
-        return run.state.refine(values[0]) if position == 0 and len(values) > 1 else run.unknown(values[-1])
+        return (
+            run.state.refine(values[0])
+            if position == 0 and len(values) > 1 and values[0].key
+            else run.unknown(values[-1])
+        )
     if position is not None and -len(values) <= position < len(values):
-        return run.state.refine(values[int(position)])
+        value = values[int(position)]
+        return run.state.refine(value) if value.key else run.unknown(value)
     return run.unknown(items.any_one)
 
 

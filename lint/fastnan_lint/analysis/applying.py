@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import NONZERO, UNIT, meet
+from fastnan_lint.analysis.interval import NONZERO, UNIT, meet, whole_numbers
 from fastnan_lint.analysis.narrowing import TOTALS, facts_if, nonzero_count_key, size_key
 from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, TABLE
 from fastnan_lint.analysis.precision import round_number, round_range
@@ -66,9 +66,11 @@ def cast(run: Interpreter, step: Step, dtype: str | None) -> Value:
     if value.dtype == "bool" or dtype == "bool":
         zero = value.zero or (step.evidence("a mask") if value.source is Source.DATA else None)
         bounds = (meet(value.range, UNIT) if value.dtype == "bool" else None) or UNIT
-        return value._replace(dtype=dtype, range=bounds, zero=zero if bounds.zero else None, grad=False)
+        return value._replace(
+            dtype=dtype, range=bounds, zero=zero if bounds.zero else None, grad=False, margin=0.0
+        )
     if dtype == "int":
-        return value._replace(dtype=dtype, grad=False)
+        return value._replace(dtype=dtype, range=whole_numbers(value.range), grad=False)
     if dtype == "float16":
         step.name = "half"
         run.record(step, value)
@@ -81,4 +83,5 @@ def some_of(run: Interpreter, value: Value, key: int) -> Value:
     """Return some elements of `value`."""
     if value.source is Source.FIXED:  # such as `torch.arange(n)[1:]`, which leaves its 0 behind
         value = value._replace(zero=None)
-    return run.state.refine(value._replace(key=key, ref=None))
+    whole = (value.part_of or value.key) if value.is_array else 0
+    return run.state.refine(value._replace(key=key, part_of=whole, ref=None))

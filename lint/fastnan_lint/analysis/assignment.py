@@ -11,8 +11,8 @@ from fastnan_lint.analysis.access import any_element, mask_in, member, read_inde
 from fastnan_lint.analysis.applying import apply, some_of
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import ANY
-from fastnan_lint.analysis.objects import Instance, Items, holding
-from fastnan_lint.analysis.value import Kind, Step, Value, join
+from fastnan_lint.analysis.objects import Instance, holding
+from fastnan_lint.analysis.value import Items, Kind, Step, Value, join
 
 # A write to what these return is a write to their receiver.
 _VIEWS = frozenset({"detach", "view", "view_as", "squeeze", "unsqueeze", "t"})

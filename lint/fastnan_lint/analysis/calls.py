@@ -11,10 +11,10 @@ from fastnan_lint.analysis.functions import follow, instance_attribute
 from fastnan_lint.analysis.hazard import Library
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.library import KNOWN, call_library
-from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Items, Layer, Method, holding
+from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Layer, Method, holding
 from fastnan_lint.analysis.operations import CREATIONS, UNARY
 from fastnan_lint.analysis.python_builtins import BUILTINS
-from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, UNKNOWN, Kind, Source, Step, Value
+from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, UNKNOWN, Items, Kind, Source, Step, Value
 
 # Keywords that name an operand, in the order of the positions that they fill.
 _OPERAND_KEYWORDS = (
@@ -123,7 +123,9 @@ def _opaque(run: Interpreter, dotted: str, step: Step) -> Value:
     name = dotted.rpartition(".")[2]
     if step.args and step.args[0].source is Source.DATA and conventions.is_measure(name):
         grad = any(arg.grad for arg in step.args)
-        return run.unknown(Value(_KIND_OF.get(run.ambient, Kind.UNKNOWN), grad=grad, zero=step.evidence(name)))
+        return run.unknown(
+            Value(_KIND_OF.get(run.ambient, Kind.UNKNOWN), grad=grad, zero=step.evidence(name))
+        )
     if step.args and conventions.is_guard(name):
         return run.unknown(Value(grad=step.args[0].grad, margin=1.0, capped=True))
     named = conventions.by_name(name)

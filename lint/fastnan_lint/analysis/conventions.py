@@ -33,6 +33,10 @@ _BY_NAME = [
 ]
 
 _GUARD = re.compile(r"clamp|clip|(^|_)safe|stabili[sz]e|positive|nonzero|(lower|upper)_?bound", re.IGNORECASE)
+# A running average of squares is an optimizer's or a normalizer's state, which no gradient flows into.
+_SQUARE = re.compile(
+    r"^(?!.*(avg|running|moving))(.*_)?(var|variance|sq|sqr|squared?)(_|$)|^(r|d|dist|norm|theta|sigma)2$"
+)
 _MEASURE = re.compile(
     r"^(?!.*(safe|stable|clamp|clip|log|layer|batch_norm|group))(.*_)?"
     r"((l2|sq|squared|vector)_?norm|std|var|variance|sum|dist|distances?|areas?|magnitude|energy|dot)\d?(_|$)"
@@ -69,6 +73,11 @@ def is_measure(function: str) -> bool:
 def is_guard(function: str) -> bool:
     """Tell from a function's name that it keeps its result in a safe range."""
     return _GUARD.search(function) is not None
+
+
+def names_a_square(node: cst.BaseExpression) -> bool:
+    """Tell a variable such as `var`, `dist_sq` or `theta2`."""
+    return isinstance(node, cst.Name) and _SQUARE.search(node.value) is not None
 
 
 def by_annotation(node: cst.BaseExpression) -> Value | None:

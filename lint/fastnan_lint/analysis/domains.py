@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from fastnan_lint.analysis import relations
+from fastnan_lint.analysis.conventions import names_a_square
 from fastnan_lint.analysis.interval import ANY
 from fastnan_lint.analysis.operations.elementwise import log1p_argument
 from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
@@ -49,8 +50,7 @@ def breach_of(step: Step) -> Breach | None:
     if step.name in LOGS:
         breach = _of_log(step)
     elif step.name in DIVISIONS:
-        position = len(step.args[:2]) - 1 if step.name == "div" else 0
-        breach = _at_zero(step.args[position], position)
+        breach = _of_quotient(step) if step.name == "div" else _at_zero(step.args[0])
     elif step.name in ROOTS:
         breach = _of_power(step)
     elif step.name in AT_ORIGIN:
@@ -106,6 +106,21 @@ def _best(*breaches: Breach | None) -> Breach | None:
     )
 
 
+def _of_quotient(step: Step) -> Breach | None:
+    """What is divided can show what the denominator is: `a / (a + b)`, or `x[..., :2] / x[..., 2:]`."""
+    numerator, denominator = step.args[:2]
+    breach = _at_zero(denominator, 1)
+    if breach is None or breach.evidence or denominator.source is not Source.DATA:
+        return breach
+    total, product = denominator.made_by("add"), numerator.made_by("mul")
+    factors = {value.key for value in (numerator, *(product.args if product else ()))}
+    if total is not None and any(term.key in factors for term in total.args):
+        return _graded(denominator, 1, "0", total.evidence("a sum"))
+    if denominator.is_array and denominator.part_of == (numerator.part_of or numerator.key):
+        return _graded(denominator, 1, "0", step.evidence("an element of the numerator's tensor"))
+    return breach
+
+
 def _of_log(step: Step) -> Breach | None:
     if step.name == "logit" and step.arg(1, "eps") is not None:
         return None
@@ -124,6 +139,13 @@ def _of_power(step: Step) -> Breach | None:
     negative = _below_zero(x) if fractional else None
     if exponent < 0:
         return _best(_at_zero(x), negative)
+    if (
+        x.step is None
+        and x.source is Source.DATA
+        and step.operand_nodes
+        and names_a_square(step.operand_nodes[0])
+    ):
+        x = x._replace(zero=x.zero or step.evidence("a square or variance, by its name"))
     slope = _at_zero(x) if fractional and exponent < 1 and _operand_gradient(step) else None
     if slope is not None:
         slope = slope._replace(in_gradient=True)

@@ -15,9 +15,9 @@ from fastnan_lint.analysis.functions import define
 from fastnan_lint.analysis.interpreter import Evaluators, Interpreter
 from fastnan_lint.analysis.interval import NONZERO, UNIT
 from fastnan_lint.analysis.narrowing import facts_if, known_truth
-from fastnan_lint.analysis.objects import Items, holding
+from fastnan_lint.analysis.objects import holding
 from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, Kind, Step, Value, scalar
+from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, Items, Kind, Step, Value, scalar
 
 _BINARY = {
     "Add": "add",
@@ -223,6 +223,8 @@ def _comprehension(
         for condition in loop.ifs:
             state.learn(facts_if(run.evaluate(condition.test), True, state))
         loop = loop.inner_for_in
+    if isinstance(node, cst.DictComp):
+        run.evaluate(node.key)
     element = run.evaluate(node.value if isinstance(node, cst.DictComp) else node.elt)
     state.undo(mark)
     frame.scope = outer

@@ -10,9 +10,9 @@ from fastnan_lint.analysis import conventions
 from fastnan_lint.analysis.interpreter import AllowanceSpent, Frame, Interpreter, Survey
 from fastnan_lint.analysis.interval import widen
 from fastnan_lint.analysis.names import dotted_text
-from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Items, Method, holding
+from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Method, holding
 from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import NONE, UNKNOWN, Kind, Source, Value, join
+from fastnan_lint.analysis.value import NAN, NONE, UNKNOWN, Kind, Source, Value, join
 
 ALLOWANCE = 1000  # expressions that following one call may evaluate; it keeps the whole run linear
 _DEEPEST_CALL = 4
@@ -29,7 +29,7 @@ def define(run: Interpreter, node: cst.FunctionDef | cst.Lambda, owner: Class | 
     decorators = frozenset(map(_decorator_name, node.decorators) if isinstance(node, cst.FunctionDef) else ())
     # A method does not see the names of its class body.
     scope = frame.scope.parent if owner is not None and frame.scope.parent else frame.scope
-    grad_enabled = frame.grad_enabled and decorators.isdisjoint(NO_GRAD) and not _is_autograd_function(owner)
+    grad_enabled = frame.grad_enabled and decorators.isdisjoint(NO_GRAD) and not _runs_without_autograd(owner)
     function = Function(
         node, frame.statement, scope, defaults, owner, decorators, grad_enabled, frame.module_index
     )
@@ -44,6 +44,7 @@ def define_class(run: Interpreter, node: cst.ClassDef) -> bool:
     frame.scope = body = Scope(outer)
     for statement in node.body.body:
         if isinstance(statement, cst.FunctionDef):
+            frame.statement = statement
             run.bind(statement.name.value, define(run, statement, cls))
         else:
             run.execute_all([statement])
@@ -58,10 +59,10 @@ def _decorator_name(decorator: cst.Decorator) -> str:
     return (dotted_text(node.func if isinstance(node, cst.Call) else node) or "").rpartition(".")[2]
 
 
-def _is_autograd_function(cls: Class | None) -> bool:
-    """Autograd records neither `forward` nor `backward` of a custom function."""
+def _runs_without_autograd(cls: Class | None) -> bool:
+    """Autograd records neither `forward` nor `backward` of a custom function, nor an optimizer."""
     bases = [base.ref.dotted for base in cls.bases if isinstance(base.ref, Imported)] if cls else []
-    return any(dotted.startswith("torch.") and dotted.endswith(".Function") for dotted in bases)
+    return any(dotted.endswith((".Function", ".Optimizer")) for dotted in bases)
 
 
 def _parameters(node: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
@@ -72,9 +73,9 @@ def _unpassed(run: Interpreter, function: Function, parameter: cst.Param) -> Val
     """Return what a parameter holds when its caller is not known."""
     name = parameter.name.value
     default = function.defaults.get(name, NONE)
-    # A number or True is what most callers get. None and False only mark that a caller may pass something.
+    # A number or True is what most callers get. None, False, inf and NaN only stand for "not given".
     is_off = isinstance(parameter.default, cst.Name) and parameter.default.value == "False"
-    if default.ref is not NONE.ref and not is_off:
+    if default.ref not in (NONE.ref, NAN.ref) and not is_off and not default.infinite:
         declared = conventions.declared(name, parameter.annotation)
         return run.unknown(declared if declared.is_array and not default.is_array else default)
     if function.name in _CONSTRUCTORS:
@@ -201,13 +202,4 @@ def follow(
             state.slots.write(slot, value)
     if len(frame.returns) <= 1:  # so a helper that validates its argument narrows it for the caller
         state.learn(changes.facts)
-    return _returned(run, frame.returns)
-
-
-def _returned(run: Interpreter, returns: Sequence[Value]) -> Value:
-    if not returns:
-        return run.unknown()
-    tuples = [value.ref.values for value in returns if isinstance(value.ref, Items)]
-    if len(tuples) == len(returns) > 1 and len({len(values) for values in tuples}) == 1:
-        return run.unknown(holding(Items([run.either(column) for column in zip(*tuples, strict=True)])))
-    return run.either(returns)
+    return run.either(frame.returns) if frame.returns else run.unknown()

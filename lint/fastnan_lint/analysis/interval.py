@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import inf
+from math import ceil, floor, inf, isfinite
 from typing import NamedTuple
 
 
@@ -132,6 +132,11 @@ def power(a: Interval, exponent: float) -> Interval:
     if exponent % 2 == 1:
         return rising(lambda x: float(x) ** exponent, a)
     return rising(lambda x: float(x) ** exponent, absolute(a) if exponent % 2 == 0 else a, NON_NEGATIVE)
+
+
+def whole_numbers(a: Interval) -> Interval:
+    """Return a range that holds the members of `a` however they are rounded."""
+    return between(floor(a.lo) if isfinite(a.lo) else a.lo, ceil(a.hi) if isfinite(a.hi) else a.hi)
 
 
 def total(a: Interval) -> Interval:

@@ -10,10 +10,10 @@ from fastnan_lint.analysis.access import selected, shape_of, size_of
 from fastnan_lint.analysis.applying import apply, cast, some_of
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import ANY
-from fastnan_lint.analysis.objects import Imported, Items, Layer, holding, members_of
+from fastnan_lint.analysis.objects import Imported, Layer, holding, members_of
 from fastnan_lint.analysis.operations import CREATIONS, TABLE
 from fastnan_lint.analysis.precision import DTYPES
-from fastnan_lint.analysis.value import NAN, NONE, UNKNOWN, Kind, Source, Step, Value
+from fastnan_lint.analysis.value import NAN, NONE, UNKNOWN, Items, Kind, Source, Step, Value
 
 Handler = Callable[[Interpreter, Step], Value]
 _EPS_POSITION = {"GroupNorm": 2} | {

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
 
 import libcst as cst
 
 from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import UNKNOWN, Kind, Source, Value, join
+from fastnan_lint.analysis.value import Items, Kind, Source, Value
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,18 +21,6 @@ class Layer:
     """A `torch.nn` module, reduced to the operation that gives its output."""
 
     operation: str
-
-
-@dataclass(frozen=True, eq=False)
-class Items:
-    """A tuple or list. If `repeated`, it has any length, and the last of `values` stands for the rest."""
-
-    values: Sequence[Value]
-    repeated: bool = False
-
-    @cached_property
-    def any_one(self) -> Value:
-        return reduce(join, self.values) if self.values else UNKNOWN
 
 
 @dataclass(slots=True, eq=False)

@@ -9,8 +9,8 @@ from fastnan_lint.analysis.access import any_element, size_of
 from fastnan_lint.analysis.applying import apply
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import NON_NEGATIVE, between
-from fastnan_lint.analysis.objects import Items, holding
-from fastnan_lint.analysis.value import NOT_A_NUMBER, Kind, Source, Step, Value, scalar
+from fastnan_lint.analysis.objects import holding
+from fastnan_lint.analysis.value import NOT_A_NUMBER, Items, Kind, Source, Step, Value, scalar
 
 
 def _to_number(run: Interpreter, step: Step) -> Value:

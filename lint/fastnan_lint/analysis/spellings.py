@@ -68,6 +68,7 @@ ALIASES = _aliases(
         "and": "logical_and bitwise_and",
         "or": "logical_or bitwise_or",
         "zeros": "zeros_like new_zeros zero",
+        "empty": "empty_like new_empty",
         "ones": "ones_like new_ones",
         "full": "full_like new_full fill",
         "rand": "rand_like random random_sample",
@@ -84,8 +85,9 @@ RESHAPING = words(
 )
 # These give some of the numbers, or the same ones in another order.
 PICKING = words(
-    "interpolate gather index_select take take_along_dim take_along_axis select narrow diag diagonal flip roll unfold "
-    "unbind chunk split tensor_split unique sort topk kthvalue max_pool1d max_pool2d max_pool3d"
+    "interpolate gather index_select take take_along_dim take_along_axis select narrow diag diagonal flip "
+    "roll unfold unbind chunk split tensor_split unique sort topk kthvalue max_pool1d max_pool2d "
+    "max_pool3d"
 )
 JOINING = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"})
 CONVERTING = words(
@@ -114,7 +116,8 @@ LAYERS = _aliases(
         "cdist": "PairwiseDistance",
         "mse_loss": "MSELoss L1Loss SmoothL1Loss HuberLoss CrossEntropyLoss BCELoss BCEWithLogitsLoss",
         "linear": "Linear LazyLinear Bilinear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d Embedding "
-        "LayerNorm RMSNorm InstanceNorm1d InstanceNorm2d InstanceNorm3d GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d",
+        "LayerNorm RMSNorm InstanceNorm1d InstanceNorm2d InstanceNorm3d "
+        "GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d",
         "view": "Identity Flatten Unflatten",
     }
 )

@@ -76,8 +76,16 @@ def _return(run: Interpreter, node: cst.Return) -> bool:
 
 def _assert(run: Interpreter, node: cst.Assert) -> bool:
     test = run.evaluate(node.test)
+    if node.msg is not None:
+        run.evaluate(node.msg)
     run.state.learn(facts_if(test, True, run.state))
     return dotted_text(node.test) != "False"
+
+
+def _raise(run: Interpreter, node: cst.Raise) -> bool:
+    if node.exc is not None:
+        run.evaluate(node.exc)
+    return False
 
 
 def _bind_import(run: Interpreter, name: str, dotted: str, node: cst.CSTNode) -> None:
@@ -124,5 +132,6 @@ EXECUTORS: Executors = {
     cst.ImportFrom: _import_from,
     cst.FunctionDef: _function,
     cst.ClassDef: define_class,
-    **dict.fromkeys([cst.Raise, cst.Break, cst.Continue], lambda run, node: False),
+    cst.Raise: _raise,
+    **dict.fromkeys([cst.Break, cst.Continue], lambda run, node: False),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from functools import cached_property, reduce
 from math import isinf, isnan
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from fastnan_lint.analysis.scope import Scope
 
 EPS_LIMIT = 1e-3  # the largest number that still reads as an eps
+_LONGEST_TUPLE = 16  # longer ones are joined as a whole, not member by member
 
 
 class Kind(Enum):
@@ -56,8 +58,9 @@ class Value(NamedTuple):
     infinite: Evidence | None = None
     lost_eps: Evidence | None = None  # an eps that was meant to guard it and was rounded away
     selection: int = 0  # the key of the mask that picked its elements, if one did
+    part_of: int = 0  # the key of the value that it was indexed out of
     step: Step | None = None  # reshaping, indexing and casting keep the step of their operand
-    ref: object = None  # what it is if it is not a number: a string, or a class from objects.py
+    ref: object = None  # what it is if it is not a number: a string, `Items`, or a class from objects.py
 
     @property
     def is_array(self) -> bool:
@@ -138,6 +141,18 @@ class Step:
         return Evidence(cause, self.node)
 
 
+@dataclass(frozen=True, eq=False)
+class Items:
+    """A tuple or list. If `repeated`, it has any length, and the last of `values` stands for the rest."""
+
+    values: Sequence[Value]
+    repeated: bool = False
+
+    @cached_property
+    def any_one(self) -> Value:
+        return reduce(join, self.values) if self.values else UNKNOWN
+
+
 UNKNOWN = Value(grad=True)
 NOT_A_NUMBER = Value(Kind.OTHER, source=Source.FIXED)
 NONE = Value(Kind.OTHER, source=Source.FIXED, ref=object())
@@ -180,9 +195,18 @@ def join(a: Value, b: Value) -> Value:
         a.infinite or b.infinite,
         a.lost_eps or b.lost_eps,
         a.selection if a.selection == b.selection else 0,
+        a.part_of if a.part_of == b.part_of else 0,
         a.step if a.step is b.step else None,
-        a.ref if a.ref == b.ref else None,
+        a.ref if a.ref == b.ref else _join_items(a.ref, b.ref),
     )
+
+
+def _join_items(a: object, b: object) -> Items | None:
+    if not isinstance(a, Items) or not isinstance(b, Items):
+        return None
+    if len(a.values) == len(b.values) <= _LONGEST_TUPLE and a.repeated == b.repeated:
+        return Items(list(map(join, a.values, b.values)), a.repeated)
+    return Items([reduce(join, [items.any_one for items in (a, b) if items.values])], repeated=True)
 
 
 def _needs_no_guard(value: Value) -> bool:

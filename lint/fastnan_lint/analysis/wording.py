@@ -6,7 +6,7 @@ import libcst as cst
 
 from fastnan_lint.analysis.value import Step
 
-_LONGEST = 40
+_LONGEST = 60
 _SYMBOLS: dict[type, str] = {
     cst.Add: "+",
     cst.Subtract: "-",

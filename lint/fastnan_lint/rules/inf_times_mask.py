@@ -12,7 +12,7 @@ from fastnan_lint.rules.rule import Problem, rule
     summary="Infinity multiplied by a value that can be 0",
     explanation="""
         inf times 0 is NaN, so multiplying by a mask spoils exactly the elements that it was meant to leave
-        alone.
+        alone. The difference of two tensors that were both filled with inf is NaN too.
     """,
     bad="""
         def hide(logits, mask):
@@ -32,7 +32,7 @@ def inf_times_mask(step: Step) -> Problem | None:
         return None
     if step.name == "sub":
         a, b = step.args[:2]
-        if a.infinite is None or b.infinite is None or b.made_by("amax", "logsumexp", "neg"):
+        if a.infinite is None or b.infinite is None or b.made_by("amax", "neg") or b.part_of:
             return None
         return Problem(
             "infinity minus infinity is NaN", a.infinite, "fill with a large finite number instead"

@@ -14,8 +14,8 @@ _ADVICE = {"acosh": "clamp it to at least 1 + 1e-6", "atan2": "move the origin a
     explanation="""
         Rounding takes the cosine of two parallel vectors just past 1, where acos and asin are NaN. At
         exactly 1 their slope is infinite, and so is atanh itself. A clamp to the closed interval is enough
-        on current torch, but gave NaN gradients on older versions, so it is reported with --strict, like atan2
-        at the origin.
+        on current torch, but gave NaN gradients on older versions, so it is reported with --strict,
+        like atan2 at the origin.
     """,
     bad="""
         def angle(a, b):

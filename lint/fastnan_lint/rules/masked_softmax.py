@@ -46,7 +46,7 @@ def masked_softmax(step: Step) -> Problem | None:
 
 
 def _keeps_an_entry(mask: Value, fill: Step) -> bool:
-    """Tell a triangle, a mask built from sizes and buffers, and a cut-off taken from the scores themselves."""
+    """Tell a triangle, a mask built from sizes and buffers, and a cut-off taken from the scores."""
     if mask.source is not Source.DATA or (mask.made_by("triu", "tril") and not mask.made_by("and", "or")):
         return True
     test = mask.made_by("lt", "le", "gt", "ge")

@@ -50,7 +50,7 @@ def _stray_eps(step: Step, breach: Breach) -> str | None:
     after = relations.eps_added_after(step)
     if after is not None and (breach.in_gradient or breach.value == "0"):
         # In `log(a / b + eps)` the eps is where it should be, for the log.
-        return None if any(user.name in LOGS | ROOTS for user in after.users) else "after it"
+        return None if any(_needs_eps(user, after) for user in after.users) else "after it"
     if step.name == "div" and _adds_eps(step.args[0]):
         return "in the numerator"
     maker = breach.operand.step
@@ -61,6 +61,12 @@ def _stray_eps(step: Step, breach: Breach) -> str | None:
         if _adds_eps(subtracted) or (subtracted.is_eps and step.name not in DIVISIONS):
             return "that is subtracted"
     return None
+
+
+def _needs_eps(user: Step, total: Step) -> bool:
+    if user.name == "div":  # after a root, the eps guards this division but not the root's slope
+        return user.args[1].step is total and not any(x.made_by(*ROOTS) for x in total.args)
+    return user.name in LOGS | ROOTS
 
 
 def _adds_eps(value: Value) -> bool:

@@ -49,13 +49,18 @@ def rule(
     good: str,
     strict_only: bool = False,
 ) -> Callable[[Check], Rule]:
-    """Make a rule of a check function. The texts may be indented like a docstring."""
+    """Make a rule of a check function. The texts may be indented, and the examples get their imports."""
 
     def build(check: Check) -> Rule:
-        texts = cleandoc(explanation), f"{cleandoc(bad)}\n", f"{cleandoc(good)}\n"
+        texts = cleandoc(explanation), _program(bad), _program(good)
         return Rule(code, name, summary, *texts, frozenset(operations), check, strict_only)
 
     return build
+
+
+def _program(example: str) -> str:
+    functional = "import torch.nn.functional as F\n" if "F." in example else ""
+    return f"import torch\n{functional}\n{cleandoc(example)}\n"
 
 
 def problem_from(breach: Breach, step: Step, action: str, advice: str) -> Problem:

@@ -1,5 +1,6 @@
 from fastnan_lint.analysis import relations
 from fastnan_lint.analysis.domains import LOGS, unhandled_breach
+from fastnan_lint.analysis.names import dotted_text
 from fastnan_lint.analysis.value import Kind, Source, Step, Value
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, problem_from, rule
@@ -41,9 +42,10 @@ def unguarded_log(step: Step) -> Problem | None:
 
 def _is_bare_tensor(operand: Value, step: Step) -> bool:
     total = operand.made_by("add")
-    if total is not None and any(term.kind is Kind.UNKNOWN for term in total.args[:2]):
-        return False  # the term that is no tensor may be an eps
-    if operand.source is not Source.DATA and operand.step is not None:
-        return False
+    terms = total.args[:2] if total and all(term.range.constant != 0 for term in total.args) else ()
+    if any(term.kind is Kind.UNKNOWN for term in terms):
+        return False  # that term may be an eps
+    if operand.source is not Source.DATA:  # a scale or a rate kept on `self` is trusted
+        return any("prob" in (dotted_text(node) or "") for node in step.operand_nodes)
     # NumPy's log also serves for config scalars, so there the operand must be known to be an array.
     return step.library == "torch" or operand.is_array

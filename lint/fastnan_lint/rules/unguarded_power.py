@@ -15,13 +15,13 @@ from fastnan_lint.rules.rule import Problem, problem_from, rule
         gamma below 1.
     """,
     bad="""
-        def focal_weight(logits, gamma=0.5):
+        def focal_weight(logits, gamma=0.25):
             return (1 - logits.sigmoid()) ** gamma
 
         result = focal_weight(torch.tensor([30.0], requires_grad=True))
     """,
     good="""
-        def focal_weight(logits, gamma=0.5):
+        def focal_weight(logits, gamma=0.25):
             return (1 - logits.sigmoid()).clamp(min=1e-6) ** gamma
 
         result = focal_weight(torch.tensor([30.0], requires_grad=True))

@@ -32,8 +32,9 @@ from fastnan_lint.rules.rule import Problem, rule
 )
 def unsafe_where_branch(step: Step) -> Problem | None:
     selection = relations.selecting_mask(step) if relations.gradient_flows(step) else None
-    selection = selection or relations.multiplying_mask(step)
-    if selection is None:
+    if selection is None and step.name in PARTIAL:
+        selection = relations.multiplying_mask(step)
+    if selection is None or any(choice.infinite for choice in selection[0].args):
         return None
     chooser, mask = selection
     if step.name in PARTIAL:

@@ -107,6 +107,8 @@ np.divide(array, np.sum(array))
 array / np.ptp(array)
 np.diff(x) / np.diff(array)
 x / box_area(y)
+x[..., :2] / x[..., 2:]
+torch.log(x / (x + y) + eps)
 x.addcdiv_(y, y.abs(), value=-1)
 n = x.norm(); n + eps; x / n
 n = x.sum()
@@ -167,6 +169,11 @@ torch.sqrt(nn.MSELoss()(x, y))
 torch.sqrt(nn.Linear(2, 2)(x))
 torch.hypot(x[1:] - x[:-1], y[1:] - y[:-1])
 torch.sqrt(1 - p**2)
+dist_sq = cfg.metric(x, y); dist_sq.sqrt()
+parts = []
+|for row in x:
+    parts.append(row.square().sum())
+|torch.stack(parts).sum().sqrt()
 """,
     Code.UNGUARDED_POWER: """
 x.abs() ** 0.3

@@ -41,7 +41,9 @@ def add(step: Step) -> Value:
     elif not margin:
         zero = _zero_sum(step, a, b)
         negative = (a.negative or b.negative) if zero else None
-    elif bounds.zero and (bounds.lo == 0 or bounds.hi == 0):  # `1 + cos(x)` just reaches 0
+    elif (
+        bounds.zero and 0 in bounds[:2] and (a.range.constant or b.range.constant)
+    ):  # `1 + cos(x)` just reaches 0
         zero, margin = step.evidence("a sum that cancels"), 0.0
     infinite = a.infinite or b.infinite
     return derive(step, bounds, (a, b), zero=zero, negative=negative, infinite=infinite, margin=margin)
@@ -114,6 +116,9 @@ def _can_cancel(a: Value, b: Value, bounds: Interval) -> bool:
         return bool(data) and (a.is_array or b.is_array or not (a.step and b.step))
     # Against a constant or a setting, only a value that this file computed is known to come near.
     other = b if data[0] is a else a
+    decay = data[0].made_by("pow")
+    if decay is not None and decay.args[1].range.constant is None:  # `1 - beta ** step`
+        return False
     if data[0].range == ANY and (data[0].step is None or not data[0].is_array):
         return bool(other.lost_eps)
     return other.range.constant is not None or 0 in (bounds.lo, bounds.hi)

@@ -66,6 +66,7 @@ OTHERS: dict[str, Transfer] = {
     "zeros": lambda step: _made(step, exactly(0)),
     "ones": lambda step: _made(step, exactly(1)),
     "eye": lambda step: _made(step, UNIT, step.evidence("eye")),
+    "empty": lambda step: _made(step, ANY),
     "full": full,
     "arange": arange,
     "linspace": linspace,

@@ -66,7 +66,7 @@ def _logarithm(function: Callable[[float], float]) -> Transfer:
         bounds = rising(function, x.range, NON_NEGATIVE)
         if len(step.args) > 1:  # `math.log(x, base)`
             bounds = ANY
-        return derive(step, bounds, margin=1.0 if bounds.lo >= 0 else 0.0)._replace(lost_eps=None)
+        return derive(step, bounds, margin=1.0 if bounds.lo >= 0 or x.capped else 0.0)._replace(lost_eps=None)
 
     return transfer
 
@@ -117,12 +117,8 @@ def _inverse(exponent: float) -> Transfer:
 
 
 def rounded(step: Step) -> Value:
-    x = step.args[0].range
-    lo, hi = (
-        (math.floor(x.lo) if math.isfinite(x.lo) else x.lo),
-        (math.ceil(x.hi) if math.isfinite(x.hi) else x.hi),
-    )
-    return derive(step, between(lo, hi), zero=step.args[0].zero)._replace(grad=False)
+    x = step.args[0]
+    return derive(step, interval.whole_numbers(x.range), zero=x.zero, margin=x.margin)._replace(grad=False)
 
 
 def log_softmax(step: Step) -> Value:

@@ -12,6 +12,8 @@ from fastnan_lint.analysis.operations.arithmetic import operands
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting, result_kind
 from fastnan_lint.analysis.value import Kind, Source, Step, Value, join
 
+_FILLED_WITH_ZERO = "a fill with 0"
+
 
 def mask(step: Step) -> Value:
     kind = result_kind(step, step.args)
@@ -85,7 +87,8 @@ def clamp(step: Step) -> Value:
 def _stands_in_for(fill: Value, other: Value) -> bool:
     """A positive constant put in by a mask is trusted to replace the zeros, unless it is seen not to."""
     positive = fill.source is not Source.DATA and guard_size(fill) > 0 and not fill.infinite
-    return positive and other.range.constant is None and other.range.hi > 0
+    emptied = other.zero is not None and other.zero.cause == _FILLED_WITH_ZERO
+    return positive and not emptied and other.range.constant is None and other.range.hi > 0
 
 
 def chosen(step: Step, a: Value, b: Value) -> Value:
@@ -95,7 +98,7 @@ def chosen(step: Step, a: Value, b: Value) -> Value:
     a, b = meeting(a, b, step), meeting(b, a, step)
     both = join(a, b)
     filled = any(x.range.constant == 0 for x in (a, b)) and step.name != "setitem"
-    zero = both.zero or (step.evidence("a fill with 0") if filled else None)
+    zero = both.zero or (step.evidence(_FILLED_WITH_ZERO) if filled else None)
     if both.range.zero and not any(x.range.zero and not guard_size(x) for x in (a, b)):
         both = both._replace(margin=both.margin or 1.0)
     elif step.name != "setitem" and (_stands_in_for(a, b) or _stands_in_for(b, a)):
