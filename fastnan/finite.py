@@ -52,15 +52,16 @@ def stack_scalars(scalars: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(scalars))
 
 
-def suspects(named: Sequence[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-    """Return the tensors that deserve a close look, with one host sync."""
-    if not named:
-        return []
+def read_norms(tensors: Sequence[Tensor]) -> list[float]:
+    """Bring the tensors' norms to the host, with one sync."""
     with torch.no_grad(), as_plain_tensors():
-        sizes = stack_scalars(norms(tensor for _, tensor in named)).tolist()
-    return [
-        entry for entry, size in zip(named, sizes, strict=True) if not size < overflow_limit(torch.float32)
-    ]
+        return stack_scalars(norms(tensors)).tolist() if tensors else []
+
+
+def suspects(named: Sequence[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Return the tensors that deserve a close look."""
+    sizes, limit = read_norms([tensor for _, tensor in named]), overflow_limit(torch.float32)
+    return [entry for entry, size in zip(named, sizes, strict=True) if not size < limit]
 
 
 def overflow_limit(dtype: torch.dtype) -> float:

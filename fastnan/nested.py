@@ -44,6 +44,8 @@ def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
     """Rebuild `node` with `function` applied to each tensor. Containers keep their types."""
     if isinstance(node, Tensor):
         return function(node)
+    if type(node) is tuple:  # the usual batch, on every step
+        return tuple([map_tensors(function, child) for child in node])
     children = {key: map_tensors(function, child) for key, child in _children(node)}
     if not children:
         # An empty container may be filled later, so it is copied too.

@@ -11,6 +11,7 @@ logger = logging.getLogger("fastnan")
 
 FULL_REPORTS = 3
 _PLACES_SHOWN = 5
+_UNKNOWN = "not diagnosed"
 
 
 def say(message: str) -> None:
@@ -46,7 +47,7 @@ class Reporter:
         self._streak += 1
         if incident.action in ("skip", "rollback"):
             diagnosis = incident.diagnosis
-            self._places[f"from {diagnosis.place}" if diagnosis else "not diagnosed"] += 1
+            self._places[f"from {diagnosis.place}" if diagnosis else _UNKNOWN] += 1
         if self._total <= FULL_REPORTS or incident.action != "skip":
             self.write(str(incident))
         elif self._total.bit_count() == 1:
@@ -67,8 +68,9 @@ class Reporter:
         """Sum up an epoch that skipped anything, grouping repeats from one line."""
         if self._places:
             summary = f"epoch {epoch} skipped {self._places.total()} of {counted(n_batches, 'batch')}"
-            if self._places.keys() != {"not diagnosed"}:
-                groups = (f"{count} {place}" for place, count in self._places.most_common(_PLACES_SHOWN))
+            if self._places.keys() != {_UNKNOWN}:
+                places = sorted(self._places.most_common(_PLACES_SHOWN), key=lambda one: one[0] == _UNKNOWN)
+                groups = (f"{count} {place}" for place, count in places)
                 summary += f": {'; '.join(groups)}"
             self.write(summary)
             self._places.clear()

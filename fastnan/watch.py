@@ -118,13 +118,10 @@ class StepWatch:
                 else:
                     buffers.append(change.now)
             gradients = [gradient for p in self.parameters if (gradient := p.grad) is not None]
-            scale = scale if isinstance(scale, Tensor) else torch.full_like(loss, scale, dtype=torch.float32)
-            values = finite.stack_scalars([loss, scale, *others, *finite.norms(buffers + gradients)]).float()
-            # The ranks may hold different numbers of tensors, so fold to a fixed length first.
-            split = 2 + len(others) + len(buffers)
-            rest, squares = values[2:split].sum(), values[split:].square().sum()
-            mean_loss, mean_scale, mean_rest, mean_squares = ranks.mean(
-                torch.stack([values[0], values[1], rest, squares])
+            scale = scale if isinstance(scale, Tensor) else loss.new_full((), scale, dtype=torch.float32)
+            values = finite.stack_scalars([loss, scale, *others, *finite.norms(buffers + gradients)])
+            mean_loss, mean_scale, mean_rest, mean_squares = _fold(
+                values, len(values) - len(gradients), ranks
             )
         grad_norm = math.sqrt(mean_squares) / mean_scale if mean_scale else math.nan
         calm = math.isfinite(mean_loss + mean_rest) and grad_norm < _GRADIENT_LIMIT
@@ -159,11 +156,18 @@ class StepWatch:
         damage = (Damage(name, *finite.count_nonfinite(weight)) for name, weight in self._odd_weights())
         return tuple(d for d in damage if d.nan_count or d.inf_count > self._intended_infs.get(d.name, 0))
 
-    def drop_stale_gradients(self) -> None:
-        """Forget non-finite gradients left from before the fit, which would fail every batch."""
-        for parameter in self.parameters:
-            if parameter.grad is not None and any(finite.count_nonfinite(parameter.grad)):
+    def adopt_gradients(self) -> bool:
+        """Say whether gradients are pending from before the fit. Non-finite ones would fail every batch, so go."""
+        owners = [parameter for parameter in self.parameters if parameter.grad is not None]
+        sizes = finite.read_norms([parameter.grad for parameter in owners if parameter.grad is not None])
+        for parameter, size in zip(owners, sizes, strict=True):
+            if (
+                not math.isfinite(size)
+                and parameter.grad is not None
+                and any(finite.count_nonfinite(parameter.grad))
+            ):
                 parameter.grad = None
+        return any(sizes)
 
     def _odd_weights(self) -> list[tuple[str, Tensor]]:
         named = zip(self._names, self.parameters, strict=True)
@@ -173,6 +177,17 @@ class StepWatch:
         """Name the buffers whose norm says nothing, so that they are compared element by element."""
         named = [(change.name, change.now) for change in self._snapshot.float_buffers()]
         return {name for name, _ in finite.suspects(named)}
+
+
+def _fold(values: Tensor, first_gradient: int, ranks: Ranks) -> list[float]:
+    """Reduce to the loss, the scale, the sum of the rest, and the gradients' sum of squares."""
+    if ranks.count == 1:  # the host is quicker than six more small operations
+        read = values.tolist()
+        return [read[0], read[1], sum(read[2:first_gradient]), sum(x * x for x in read[first_gradient:])]
+    # The ranks may hold different numbers of tensors, so they fold before they meet.
+    values = values.float()
+    rest, squares = values[2:first_gradient].sum(), values[first_gradient:].square().sum()
+    return ranks.mean(torch.stack([values[0], values[1], rest, squares]))
 
 
 def _newly_nonfinite(change: BufferChange) -> Tensor:

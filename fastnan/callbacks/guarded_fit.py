@@ -47,7 +47,6 @@ class GuardedFit:
         self._policy = Policy(settings.action, settings.patience, settings.max_rollbacks, self._lr_sweep)
         self._reporter = Reporter(partial(say_beside_bar, learn))
         self._watch = StepWatch(watched_roots(learn), self._cleared_parameters())
-        self._watch.drop_stale_gradients()
         self._replay = BatchReplay(learn, settings, self._watch.devices)
         can_roll_back = settings.action == "rollback" and not self._lr_sweep
         self._recovery = Recovery(learn, settings, self._watch, self._scaling) if can_roll_back else None
@@ -57,7 +56,7 @@ class GuardedFit:
         self._dl: Any = None
         self._n_batches = 0
         self._training = self._started = self._loss_exists = self._weights_are_broken = False
-        self._gradients_pending = True
+        self._gradients_pending = self._watch.adopt_gradients()
         self._losses: Losses | None = None
         self._previous_loss: Any = None
         self._undo_next: list[Callable[[], None]] = []

@@ -106,9 +106,10 @@ def batch_items(dl: Any, batch: int, n_rows: int) -> list[int] | None:
 
 def column_names(dl: Any, part: int, tensor: Tensor) -> list[str] | None:
     """The table columns behind one part of a tabular batch: categories, continuous values or targets."""
-    dataset = getattr(dl, "dataset", None)
-    if part > 2 or not hasattr(dataset, "cont_names"):
+    dataset: Any = getattr(dl, "dataset", None)
+    if not hasattr(dataset, "with_cont"):
         return None
-    names = getattr(dataset, ("cat_names", "cont_names", "y_names")[part], ())
+    parts = [dataset.cat_names, *([dataset.cont_names] if dataset.with_cont else []), dataset.y_names]
+    names = parts[part] if part < len(parts) else ()
     width = tensor.shape[1] if tensor.ndim == 2 else 1
     return [str(name) for name in names] if tensor.ndim <= 2 and len(names) == width else None

@@ -12,7 +12,7 @@ from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastnan.callbacks import items
+from fastnan.callbacks import advice, items
 from fastnan.callbacks.base import TrainingCallback
 from fastnan.callbacks.neighbours import find
 from fastnan.diagnosis import fails, investigate
@@ -32,8 +32,7 @@ def watched_roots(learn: Learner) -> list[nn.Module]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    copy = tensor.detach().clone()
-    return copy.requires_grad_() if tensor.requires_grad else copy
+    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
 
 
 class BatchReplay:
@@ -188,7 +187,8 @@ class BatchReplay:
         blended = self._mixed and batch is self.batch
         indices = None if blended else items.batch_items(learn.dl, learn.iter, batch_size(batch))
         known = tuple(indices[row] for row in rows) if indices else ()
-        return replace(diagnosis, rows=tuple(rows), items=known, columns=self._bad_columns(diagnosis))
+        diagnosis = replace(diagnosis, rows=tuple(rows), items=known)
+        return advice.for_table(diagnosis, self._bad_columns(diagnosis), self.n_rows)
 
     def _bad_columns(self, diagnosis: Diagnosis) -> tuple[str, ...]:
         parts = {"input": range(self.n_inputs), "target": range(self.n_inputs, len(self.batch))}

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from fastai.learner import Learner
 
+from fastnan.callbacks import advice
 from fastnan.callbacks.recovery import Recovery
 from fastnan.callbacks.replay import BatchReplay
 from fastnan.diagnosis.record import Diagnosis
@@ -19,8 +19,6 @@ from fastnan.watch import Finding
 
 # DDP averages gradients, so a bad one shows on every rank and accuses none.
 _SHARED: tuple[Trigger, ...] = ("gradient", "huge_gradient", "loss_scale")
-_DATA_ADVICE = "find_nan_items(dls.train) lists the bad items, and DropNanRows() leaves them out"
-_HALF_ADVICE = "float16 weights round an optimizer's eps to 0: keep them in float32 and use to_fp16()"
 
 
 class _Evidence(NamedTuple):
@@ -51,9 +49,8 @@ class Responder:
         """Answer weights that are non-finite. They are the same on every rank, and no batch is to blame."""
         verdict = self._policy.decide(finding.trigger, dirty=False)
         incident = self._incident(finding, verdict)
-        weights = self._learn.model.parameters()
-        if finding.trigger == "weights" and any(weight.dtype is torch.float16 for weight in weights):
-            incident = _noting(incident, _HALF_ADVICE)
+        if finding.trigger == "weights":
+            incident = _noting(incident, advice.for_broken_weights(self._learn))
         return self._carry_out(incident, verdict)
 
     def to_batch(self, findings: Sequence[Finding | None]) -> Incident:
@@ -80,8 +77,11 @@ class Responder:
             incident, diagnosis=diagnosis, ranks=tuple(at_fault) if self._ranks.count > 1 else ()
         )
         incident = _noting(incident, evidence[lead].note)
-        if verdict.action == "raise" and self._is_dirty_data(diagnosis):
-            incident = _noting(incident, _DATA_ADVICE)
+        if verdict.action == "raise" and self._settings.action != "raise":
+            dirty_data, n_rows = self._is_dirty_data(diagnosis), self._replay.n_rows
+            incident = _noting(
+                incident, advice.for_ended_fit(diagnosis, dirty_data, n_rows, self._recovery is not None)
+            )
         own = evidence[self._ranks.own]
         if self._settings.save_dir is not None and (own.diagnosis or (own.note and lead == self._ranks.own)):
             incident = _noting(incident, self._save(replace(incident, diagnosis=own.diagnosis)))

@@ -25,9 +25,13 @@ class _Markup(str):
 
 
 def _element(tag: str, *children: object, style: str = "") -> _Markup:
-    inner = "".join(child if isinstance(child, _Markup) else escape(printable(str(child))) for child in children)
+    inner = "".join(
+        child if isinstance(child, _Markup) else escape(printable(str(child))) for child in children
+    )
     # Jupyter's MathJax would typeset whatever lies between two dollar signs.
-    attributes = f' class="tex2jax_ignore mathjax_ignore" style="{style}"' if style == _CARD else f' style="{style}"'
+    attributes = (
+        f' class="tex2jax_ignore mathjax_ignore" style="{style}"' if style == _CARD else f' style="{style}"'
+    )
     return _Markup(f"<{tag}{attributes if style else ''}>{inner}</{tag}>")
 
 
@@ -47,7 +51,11 @@ def _source(diagnosis: Diagnosis) -> list[_Markup]:
     if not diagnosis.context or diagnosis.context_start is None:
         return []
     lines = (
-        _element("mark" if is_faulty else "span", f"{n:>4}  {text.expandtabs(4)}", style=_MARKED if is_faulty else _LINE)
+        _element(
+            "mark" if is_faulty else "span",
+            f"{n:>4}  {text.expandtabs(4)}",
+            style=_MARKED if is_faulty else _LINE,
+        )
         for n, text in enumerate(diagnosis.context, diagnosis.context_start)
         for is_faulty in [n == diagnosis.line]
     )
@@ -58,12 +66,21 @@ def _diagnosis(diagnosis: Diagnosis) -> list[_Markup]:
     parts = [_element("div", diagnosis.headline), *_source(diagnosis), _element("div", diagnosis.cause)]
     if diagnosis.operands:
         rows = (
-            (list(operand.shape), operand.dtype, _number(operand.min), _number(operand.max), operand.nan_count, operand.inf_count)
+            (
+                list(operand.shape),
+                operand.dtype,
+                _number(operand.min),
+                _number(operand.max),
+                operand.nan_count,
+                operand.inf_count,
+            )
             for operand in diagnosis.operands
         )
         parts.append(_table(("operand", "dtype", "min", "max", "NaN", "inf"), rows))
     for mention in diagnosis.mentions:
-        parts.append(_element("div", f"{mention.label} {mention.location}: ", _element("code", mention.source or "")))
+        parts.append(
+            _element("div", f"{mention.label} {mention.location}: ", _element("code", mention.source or ""))
+        )
     if diagnosis.samples:
         parts.append(_element("div", _element("b", "Samples: "), diagnosis.samples))
     if diagnosis.hint:
@@ -90,7 +107,14 @@ def guard_html(incidents: Sequence["Incident"], total: int) -> str:
     if not incidents:
         return _element("div", title)
     rows = (
-        (one.epoch, one.batch, one.trigger, one.action, _number(one.loss), one.diagnosis and one.diagnosis.place)
+        (
+            one.epoch,
+            one.batch,
+            one.trigger,
+            one.action,
+            _number(one.loss),
+            one.diagnosis and one.diagnosis.place,
+        )
         for one in incidents[:_ROWS_SHOWN]
     )
     parts = [title, _table(("epoch", "batch", "trigger", "action", "loss", "born at"), rows)]

@@ -27,7 +27,9 @@ def plot_curve(curve: Curve, figsize: tuple[float, float]) -> Figure:
         if marked := [point.first_batch for point in curve.points if point.actions & actions]:
             for panel in panels:
                 across = panel.get_xaxis_transform()
-                panel.vlines(marked, 0, height, colors=colour, linestyles=style, label=label, transform=across)
+                panel.vlines(
+                    marked, 0, height, colors=colour, linestyles=style, label=label, transform=across
+                )
     handles, labels = panels[0].get_legend_handles_labels()
     if handles:
         figure.legend(handles, labels, loc="outside upper right", ncols=len(handles), frameon=False)

@@ -195,9 +195,7 @@ def interrupt(learn):
 
 
 def test_export_loads_without_fastnan_even_after_an_interrupt():
-    learn, _ = table_learner(
-        NanGuard(show_skipped=True), DropNanRows(targets=False), NanDetectorCallback()
-    )
+    learn, _ = table_learner(NanGuard(show_skipped=True), DropNanRows(targets=False), NanDetectorCallback())
     learn.logger = print
     learn.fit(1)
     with pytest.raises(KeyboardInterrupt):

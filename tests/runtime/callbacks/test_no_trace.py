@@ -86,6 +86,16 @@ def test_skipping_equals_never_seeing(setup, text):
     assert guarded.recorder.values == clean.recorder.values
 
 
+def test_gradients_pending_from_an_earlier_fit_are_kept():
+    guarded, clean = (learner_on(pattern(".."), cbs=GradientAccumulation(64)) for _ in range(2))
+    for learn, batches in ((guarded, pattern("x..")), (clean, without_bad("x.."))):
+        learn.fit(1)
+        learn.dls.train.batches = batches
+    guarded.fit(1, cbs=NanGuard())
+    clean.fit(1)
+    assert_identical(guarded, clean)
+
+
 def test_lazy_layers_survive_a_bad_first_batch():
     model, guard = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(1)), NanGuard()
     learner_on(pattern("x.."), model, valid=[good_batch()]).fit(1, cbs=guard)

@@ -1,0 +1,62 @@
+"""What snapshots and `check_finite` cost, and how well rollback and `DropNanRows` recover."""
+
+import logging
+from statistics import median
+
+from fastnan import DropNanRows, NanGuard, check_finite
+from fastnan.callbacks.precision import LossScaling
+from fastnan.callbacks.recovery import Recovery
+from fastnan.watch import StepWatch
+from tests.benchmarks.paired import paired_ratios, summary
+from tests.benchmarks.workloads import WORKLOADS, fit, learner_for
+from tests.runtime.diabetes import diabetes_learner, valid_loss
+
+SEEDS = range(5)
+
+
+def snapshot_share(name, steps=5):
+    """One snapshot's time over that of the steps between two. Whole fits are too noisy to show so little."""
+    learn, settings = learner_for(name, steps), NanGuard("rollback")._guard_state.settings
+    fit(learn)
+    watch = StepWatch([learn.model], learn.model.parameters())
+    ratios, _ = paired_ratios(
+        lambda: fit(learn), lambda: Recovery(learn, settings, watch, LossScaling(learn)), 7
+    )
+    return median(ratios) * steps / settings.snapshot_every
+
+
+def check_finite_speed_up():
+    learn = learner_for(next(iter(WORKLOADS)), 1)
+    model, (x, y) = learn.model.to(learn.dls.device), learn.dls.train.batches[0]
+    loss = learn.loss_func(model(x), y)
+    loss.backward()
+
+    def loop():
+        return bool(loss.isfinite()) and all(p.grad.isfinite().all() for p in model.parameters())
+
+    return paired_ratios(lambda: check_finite(loss, model), loop, 41)[0]
+
+
+def final_loss(seed, method, rate, *callbacks, **data):
+    learn = diabetes_learner(seed, **data)
+    getattr(learn, method)(30, rate, cbs=list(callbacks))
+    return valid_loss(learn)
+
+
+def spread(ratios):
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+if __name__ == "__main__":
+    logging.getLogger("fastnan").setLevel(logging.ERROR)
+    print(f"isfinite loop over check_finite, ResNet-18: {summary(check_finite_speed_up())}")
+    for name in WORKLOADS:
+        print(f"snapshots' share of fit time, {name}: {snapshot_share(name):.2%}")
+    print(f"Validation loss on diabetes over a plain run's at 0.02: median (range) of {len(SEEDS)} seeds")
+    plain = [final_loss(seed, "fit", 0.02) for seed in SEEDS]
+    for method, rate in (("fit", 0.5), ("fit", 10), ("fit_one_cycle", 5)):
+        ratios = [final_loss(seed, method, rate, NanGuard("rollback")) / plain[seed] for seed in SEEDS]
+        print(f"  rollback, {method} at {rate}: {spread(ratios)}")
+    dirty = [final_loss(seed, "fit", 0.02, DropNanRows(), bs=88, dirty_share=0.05) for seed in SEEDS]
+    ratios = [dirty[seed] / final_loss(seed, "fit", 0.02, bs=88) for seed in SEEDS]
+    print(f"  DropNanRows, 5% bad rows, batches of 88: {spread(ratios)}")
