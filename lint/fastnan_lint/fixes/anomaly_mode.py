@@ -15,7 +15,7 @@ def remove_anomaly_mode(site: Site) -> Fix | None:
     if not isinstance(call, cst.Call):
         return None
     parent = site.cell.parent(call)
-    is_switch = (site.hazard.names.resolve(call) or "").endswith("detect_anomaly")
+    is_switch = (site.names.resolve(call) or "").endswith("detect_anomaly")
     if is_switch and all(has_no_effect(argument.value) for argument in call.args):
         if isinstance(parent, cst.Expr):
             return _remove_statement(site, parent)

@@ -26,7 +26,7 @@ def _margins(site: Site) -> tuple[str, str]:
 def clamp_operand(site: Site) -> Fix | None:
     """Clamp the operand of a log, a root or an inverse trigonometric function."""
     applied = site.applied(site.node, *_LOGS, "log1p", *_ROOTS, *_INVERSE_TRIG)
-    if not applied:
+    if not applied or (applied.options and not applied.module):  # `backend.log(x)` is no tensor's method
         return None
     from_zero, from_one = _margins(site)
     if applied.name in _INVERSE_TRIG:
@@ -44,7 +44,10 @@ def clamp_base(site: Site) -> Fix | None:
     power = number(exponent)
     if power is not None and power % 1 == 0:  # a negative base is fine there, and must stay as it is
         return _add_eps(site, base)
-    if not operation.library or number(base) is not None:
+    # In `beta ** step` the exponent may be the only tensor, and a float has no `clamp`.
+    maker = site.hazard.operation_at(base)
+    is_constant = not re.search(r"\b[^\W\d]", site.code(exponent))
+    if not operation.library or not (is_constant or (maker and maker.library == operation.library)):
         return None
     return _clamp(site, base, operation.library, _margins(site)[0])
 
@@ -117,7 +120,7 @@ def _clamp(site: Site, operand: cst.BaseExpression, library: str, low: str, high
     elif library == "numpy":
         function = site.namespace.spell("numpy.clip" if high else "numpy.maximum")
         code = f"{function}({x}, {low}, {high})" if high else f"{function}({x}, {low})"
-    elif site.hazard.names.bound & {"min", "max"}:
+    elif site.names.bound & {"min", "max"}:
         return None
     else:
         code = f"min(max({x}, {low}), {high})" if high else f"max({x}, {low})"

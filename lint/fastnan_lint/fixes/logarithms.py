@@ -57,7 +57,7 @@ def _sibling(site: Site, call: cst.Call, name: str) -> str:
     """Spell the function `name` of the module that `call` calls into."""
     if isinstance(call.func, cst.Attribute):
         return f"{site.code(call.func.value)}.{name}"
-    module = (site.hazard.names.resolve(call) or "").rpartition(".")[0]
+    module = (site.names.resolve(call) or "").rpartition(".")[0]
     return site.namespace.spell(f"{module}.{name}")
 
 
@@ -65,7 +65,7 @@ def _is_layer(site: Site, call: cst.Call, name: str) -> bool:
     """Tell whether `call` is like `nn.Softmax(1)(x)`."""
     if not isinstance(call.func, cst.Call) or len(call.args) != 1 or call.args[0].star:
         return False
-    return site.hazard.names.resolve(call.func) == f"torch.nn.{name}"
+    return site.names.resolve(call.func) == f"torch.nn.{name}"
 
 
 def _starts_with_dimension(site: Site, arguments: tuple[cst.Arg, ...]) -> bool:

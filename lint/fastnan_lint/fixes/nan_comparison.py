@@ -36,7 +36,7 @@ def _nan_library(site: Site, node: cst.BaseExpression) -> str | None:
         case cst.Call(func=cst.Name(value="float"), args=[cst.Arg(value=cst.SimpleString() as text)]):
             return "math" if text.raw_value.strip().lstrip("+-").lower() == "nan" else None
         case cst.Name() | cst.Attribute():
-            library, _, name = (site.hazard.names.resolve(node) or "").partition(".")
+            library, _, name = (site.names.resolve(node) or "").partition(".")
             return library if library in _LIBRARIES and name.lower() == "nan" else None
     return None
 
@@ -46,7 +46,7 @@ def _value_library(site: Site, value: cst.BaseExpression, written_with: str) -> 
     if isinstance(value, cst.Call):
         if site.unary(value, "item") or dotted_text(value.func) in ("float", "int", "len"):
             return "math"
-        if (package := (site.hazard.names.resolve(value) or "").partition(".")[0]) in _LIBRARIES:
+        if (package := (site.names.resolve(value) or "").partition(".")[0]) in _LIBRARIES:
             return package
     operation, uses = site.hazard.operation, site.namespace.uses
     likely = operation.library if operation else None

@@ -1,10 +1,12 @@
 """The place of a hazard: reading its expressions strictly, and writing their replacements."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import libcst as cst
 
+from fastnan_lint.analysis.access import CUSTOMARY
 from fastnan_lint.cells import ParsedCell
 from fastnan_lint.edits import Edit
 from fastnan_lint.engine import Hazard
@@ -38,13 +40,17 @@ class Applied:
 class Site:
     def __init__(self, hazard: Hazard, cell: ParsedCell, not_yet_imported: set[str]) -> None:
         self.hazard, self.cell, self.node = hazard, cell, hazard.node
-        self.namespace = Namespace(hazard.names, not_yet_imported, cell)
+        # A star import from the user's own module may have brought `torch`. If the code uses it, it is there.
+        used = set(re.findall(r"(?<![\w.])(\w+)\s*\.", cell.code(hazard.node))) - hazard.names.bound
+        assumed = {name: module for name, module in CUSTOMARY.items() if name in used}
+        self.names = replace(hazard.names, imports={**assumed, **hazard.names.imports})
+        self.namespace = Namespace(self.names, not_yet_imported, cell)
 
     def applied(self, node: cst.CSTNode, *names: str) -> Applied | None:
         """Read `node` as a call of one of `names`, spelled out at this very place and not in-place."""
         if not isinstance(node, cst.Call) or any(argument.star for argument in node.args):
             return None
-        if dotted := self.hazard.names.resolve(node):
+        if dotted := self.names.resolve(node):
             module, _, name = dotted.rpartition(".")
             known = module.partition(".")[0] in ("torch", "numpy", "math") or module == "scipy.special"
             if known and name in names and node.args and _is_first_operand(node.args[0]):

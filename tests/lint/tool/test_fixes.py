@@ -202,6 +202,19 @@ def test_anomaly_mode_is_removed(before, after):
     assert (is_on_in_step(before), is_on_in_step(after)) == ([True], [False])
 
 
+def test_torch_from_an_unknown_star_import_is_no_tensor():
+    source = "from fastai.basics import Learner\nfrom .common import *\ndef f(x):\n    return {}\n"
+    before = "torch.sqrt(x.abs().sum()), torch.log(F.softmax(x, 1))"
+    after = "torch.sqrt(x.abs().sum().clamp(min=1e-8)), F.log_softmax(x, 1)"
+    assert fixed(source.format(before), "--unsafe-fixes") == source.format(after)
+
+
+def test_a_base_that_may_be_a_float_is_not_clamped():
+    source = "import torch\ndef f(beta, x):\n    return beta ** torch.sigmoid(x)\n"
+    assert fixed(source, "--strict", "--unsafe-fixes") == source
+    assert [found["code"] for found in findings("--strict")] == ["NAN008"]
+
+
 def test_anomaly_mode_is_switched_off_in_a_trainer():
     source = "from lightning import Trainer\nTrainer(max_epochs=1, detect_anomaly=True)\n"
     assert fixed(source, "--unsafe-fixes") == source.replace("True", "False")
