@@ -73,12 +73,12 @@ def _libcst_workarounds(text: str) -> list[Edit]:
 def _best_explanation(readable: MaskedText, refusal: Exception) -> SourceError:
     """Prefer Python's message, which is clearer, unless it only stumbled over newer syntax."""
     lines = Lines(readable.text)
-    reached = 0
+    reached, objection = 0, str(refusal)
     if isinstance(refusal, cst.ParserSyntaxError):
-        reached = lines.offset(refusal.raw_line, refusal.raw_column + 1)
+        reached, objection = lines.offset(refusal.raw_line, refusal.raw_column + 1), refusal.message
     error = python_error(readable.text)
     if error is None:
-        error = SourceError(f"valid Python that libcst cannot parse: {str(refusal).splitlines()[0]}", reached)
+        error = SourceError(f"valid Python that libcst cannot parse: {objection}", reached)
     elif error.offset is not None and _statements_between(readable.text, error.offset, reached):
         error = SourceError("syntax error: invalid syntax", reached)
     if error.offset is not None:

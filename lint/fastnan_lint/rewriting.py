@@ -9,7 +9,7 @@ from fastnan_lint.inspection import Inspection
 from fastnan_lint.sources.document import CellEdits, CellNumber
 
 # A fix inside another one waits for the next pass. Real code needs two or three.
-_MAX_PASSES = 100
+_MAX_PASSES = 25
 
 
 class Rewritten(NamedTuple):
