@@ -57,7 +57,6 @@ class Findings:
             return diagnosis
         with torch.no_grad(), as_plain_tensors():
             guesses += [outlying_rows(stored, self._layout) for stored in self._data]
-            guesses += [self._layout.repeated_rows()]
         rows = RowSearch(self._replayer, self._layout, self._trace.symptom).find(guesses)
         return replace(diagnosis, rows=rows or fallback)
 

@@ -41,14 +41,15 @@ class GrowthTracer(CallObserver):
             if (operand_size := magnitude(operand)) > size:
                 size, inherited = operand_size, self._leap_of(call.overwritten.get(id(operand), operand))
         for index, values in enumerate(map(floats, call.outputs)):
-            if values is not None:
-                own = (
-                    magnitude(values) / size,
-                    Origin(Birth(call.number, call.operator.name, call.site, index)),
-                )
-                # A write to part of a tensor leaves the rest as large as it was.
-                leaps = (inherited, own, self._leap_of(values))
-                self._leaps[values.untyped_storage()] = max(leaps, key=lambda leap: leap[0])
+            if values is None:
+                continue
+            result = magnitude(values)
+            own = result / size, Origin(Birth(call.number, call.operator.name, call.site, index))
+            # Growth that has been undone, as a mask's is by softmax, no longer counts.
+            leaps = [(min(inherited[0], result), inherited[1]), own]
+            if values.nbytes < values.untyped_storage().nbytes():  # the rest is as large as it was
+                leaps.append(self._leap_of(values))
+            self._leaps[values.untyped_storage()] = max(leaps, key=lambda leap: leap[0])
 
     def _leap_of(self, tensor: Tensor) -> _Leap:
         values = floats(tensor)

@@ -14,7 +14,13 @@ from torch.nn.parameter import is_lazy
 
 from fastnan.nested import map_tensors
 from fastnan.snapshot import ModuleList, RandomState, Snapshot
-from fastnan.torch_internals import COMPILED_CHILD, gradient_hooks, parameter_slots, uncompiled
+from fastnan.torch_internals import (
+    COMPILED_CHILD,
+    gradient_hooks,
+    has_own_memory,
+    parameter_slots,
+    uncompiled,
+)
 
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
@@ -98,7 +104,9 @@ class Isolation:
                 if name not in slots or slots[name] is not weight:
                     slots[name] = weight
         for weight, data, grad, requires_grad in self._weights:
-            weight.data, weight.requires_grad = data, requires_grad
+            weight.requires_grad = requires_grad
+            if has_own_memory(weight):
+                weight.data = data
             if weight.grad is not grad:
                 weight.grad = grad
         self._random.restore()

@@ -94,8 +94,8 @@ class Layout:
         rows = self.by_row(next(iter(self.tensors.values()))) if self.size else None
         if rows is None:
             return ()
-        totals = real(rows).reshape(self.size, -1).cpu().double()
+        values = real(rows.detach().as_subclass(Tensor)).reshape(self.size, -1).cpu().double()
         # Equal rows have equal weighted sums, and others hardly ever do.
-        keys = (totals * torch.arange(1, totals.shape[1] + 1).sqrt()).sum(1).tolist()
+        keys = (values * torch.arange(1, values.shape[1] + 1).sqrt()).sum(1).tolist()
         counts = Counter(keys)
         return tuple(row for row, key in enumerate(keys) if counts[key] > 1)

@@ -43,7 +43,8 @@ def with_own_lazy_modules(model: nn.Module) -> nn.Module:
     if not ModuleList(model).lazy:
         return model
     # torch can copy an unbuilt parameter, but not an unbuilt buffer.
-    unbuilt = {id(b): type(b)(device=b.device, dtype=b.dtype) for b in model.buffers() if is_lazy(b)}
+    buffers: list[Any] = [buffer for buffer in model.buffers() if is_lazy(buffer)]
+    unbuilt = {id(b): type(b)(device=b.device, dtype=b.dtype) for b in buffers}
     return copy.deepcopy(model, unbuilt)
 
 

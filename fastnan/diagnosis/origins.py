@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastnan.diagnosis.calls import Call
 from fastnan.diagnosis.operators import FILLS
 from fastnan.diagnosis.sites import Site
-from fastnan.diagnosis.values import Kind, floats
+from fastnan.diagnosis.values import Kind, dense, floats
 from fastnan.nested import Path, tensors_with_paths
 from fastnan.snapshot import MAX_CONTAINER_LENGTH
 from fastnan.torch_internals import buffer_slots, own_attributes, parameter_slots
@@ -24,7 +24,7 @@ class Role(IntEnum):
     """What a non-finite value is to the program. Where two meet, the lower takes the blame."""
 
     FAULT = 0
-    POSSIBLE_MASK = 1  # a -inf that is a fault, unless it goes on to be used as a mask
+    POSSIBLE_MASK = 1  # an infinity that is a fault, unless it goes on to be used as a mask
     MASK = 2  # an intended infinity: whatever makes a NaN of it, or lets it out, is at fault
     LEAK = 3  # a mask's infinity that a reduction let out, harmless while further masking can absorb it
 
@@ -113,17 +113,23 @@ def newborn(call: Call, output: int, kind: Kind, elements: Tensor) -> Origin:
     if kind != "nan" and not call.site.backward and name in FILLS and not is_computed:
         return Origin(Birth(call.number, name, call.site, output), Role.MASK)
     origin = Origin(Birth(call.number, name, call.site, output, elements))
-    if kind == "-inf" and not call.site.backward and (call.operator.is_pointwise or is_computed):
-        operands = [tensor for tensor in call.operands if not tensor.is_complex() and not tensor.is_sparse]
-        if not any(tensor.requires_grad for tensor in operands):
-            origin.role = Role.POSSIBLE_MASK
-            origin.from_zeros_and_ones = all(bool(((t == 0) | (t == 1)).all()) for t in operands)
-        elif any(_is_masking_number(tensor, elements) for tensor in operands):
-            origin.role = Role.POSSIBLE_MASK
+    is_simple = (call.operator.is_pointwise or is_computed) and call.outputs[output].layout is torch.strided
+    if kind == "nan" or call.site.backward or not is_simple:
+        return origin
+    operands = [tensor for tensor in call.operands if dense(tensor) is tensor and not tensor.is_complex()]
+    is_learned = any(tensor.requires_grad for tensor in call.operands)
+    origin.from_zeros_and_ones = not is_learned and all(bool(((t == 0) | (t == 1)).all()) for t in operands)
+    is_negative_constant = kind == "-inf" and (
+        not is_learned or any(_is_masking_number(values, elements) for values in operands)
+    )
+    if origin.from_zeros_and_ones or is_negative_constant:
+        origin.role = Role.POSSIBLE_MASK
     return origin
 
 
 def _is_masking_number(operand: Tensor, elements: Tensor) -> bool:
     """Tell whether the -inf is a mask's -1e9 or `finfo.min` that overflowed."""
+    if floats(operand) is None:
+        return False
     values = torch.masked_select(operand.to(elements.device), elements)
     return len(values) > 1 and bool(values.amin() == values.amax() <= _MASKING_NUMBER)

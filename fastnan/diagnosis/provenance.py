@@ -88,12 +88,17 @@ class Tracer(CallObserver):
 
     def _recognise_masks(self, call: Call) -> None:
         """A -inf that is used as a mask was meant, however it was made."""
-        is_added = call.operator.name == "add" and any(tensor.requires_grad for tensor in call.operands)
-        if call.site.backward or not (call.operator.reads_masks or is_added):
+        takes_maximum = call.operator.name in ("max", "amax")  # as a softmax written by hand does
+        if call.site.backward or not (call.operator.reads_masks or takes_maximum):
             return
         for values in map(floats, call.operands):
-            for origin in () if values is None else self._shadow.origins(values):
-                if origin.role is Role.POSSIBLE_MASK and (origin.from_zeros_and_ones or not is_added):
+            if values is None or all(o.role is not Role.POSSIBLE_MASK for o in self._shadow.origins(values)):
+                continue
+            for origin, elements in self._read(values, values).items():
+                is_likely = origin.role is Role.POSSIBLE_MASK and (
+                    origin.from_zeros_and_ones or not takes_maximum
+                )
+                if is_likely and only_minus_inf(values[elements]):
                     origin.role = Role.MASK
 
     def _hand_on(self, call: Call, spoiled: list[int]) -> None:
@@ -107,7 +112,7 @@ class Tracer(CallObserver):
                 _note_use(origin, call.site)
                 for heir, share in self._heirs(origin, call, index, values, elements).items():
                     add_part(parts, heir, share)
-            for kind, elements in () if new is None else by_kind(values, new):
+            for kind, elements in () if new is None else _by_cause(values, new):
                 add_part(parts, self._returning(call, kind) or newborn(call, index, kind, elements), elements)
             self._shadow.write(values, parts)
 
@@ -146,6 +151,14 @@ class Tracer(CallObserver):
             return self._left_torch.get(True) or self._left_torch.get(False)
         is_spelled_out = call.operator.name in FILLS and call.site.says("inf")
         return None if is_spelled_out else self._left_torch.get(False)
+
+
+def _by_cause(values: Tensor, new: Tensor) -> Iterable[tuple[Kind, Tensor]]:
+    """Part new NaNs from new infinities, since a program may clean one kind and not the other."""
+    kinds = dict(by_kind(values, new))
+    if "+inf" in kinds and "-inf" in kinds:  # no mask has both signs
+        kinds["+inf"] |= kinds.pop("-inf")
+    return kinds.items()
 
 
 def _only_adds(call: Call) -> bool:

@@ -17,6 +17,7 @@ Rows = tuple[int, ...]
 # A forward pass costs about a third of a step.
 _FORWARD_TRIALS, _FULL_TRIALS = 48, 20
 _MAX_GUESSES = 5
+_TRIED_ONE_BY_ONE = 16
 _DONOR_TRIALS_PER_SIZE = 3
 
 
@@ -61,15 +62,15 @@ class RowSearch:
 
     def find(self, guesses: Sequence[Rows]) -> Rows | None:
         """Return the rows without which the step is finite, or None if no such rows were found."""
-        guesses = [guess for guess in dict.fromkeys(guesses) if 0 < len(guess) < len(self._all)]
-        if found := self._confirm(guesses[:_MAX_GUESSES]) or self._search():
+        if found := self._confirm(guesses) or self._search():
             return found
         # Where equal rows are the trouble, as in a pairwise distance, copies only make more of it.
         self._drops = True
-        return self._confirm(guesses[:_MAX_GUESSES])
+        return self._confirm([*guesses, self._layout.repeated_rows()])
 
     def _confirm(self, guesses: Sequence[Rows]) -> Rows | None:
-        for suspects in guesses:
+        proper = [guess for guess in dict.fromkeys(guesses) if 0 < len(guess) < len(self._all)]
+        for suspects in proper[:_MAX_GUESSES]:
             donors = _without(self._all, suspects)
             if self._passes(suspects, donors):
                 # Rows that only fail together, such as two equal ones, are all at fault.
@@ -77,14 +78,15 @@ class RowSearch:
         return None
 
     def _search(self) -> Rows | None:
-        donors = next(
-            (rows for rows in self._samples() if self._passes(_without(self._all, rows), rows)), None
-        )
-        guilty = donors and self._guilty(_without(self._all, donors), donors)
-        if not donors or not guilty:
+        """Without a good guess, find some healthy rows, then the bad ones among the rest."""
+        samples = (rows for rows in self._samples() if self._passes(_without(self._all, rows), rows))
+        donors = next(samples, ())
+        guilty = self._bisect(_without(self._all, donors), donors) if donors else ()
+        if not guilty:
             return None
         # Where the batch as a whole lacks something, copying the one row that has it cures it too.
-        # Rows are at fault only if it does not matter which healthy row replaces them.
+        # Rows are at fault only if it does not matter which healthy row replaces them. This also fails
+        # if the trials have run out, so that untested rows are not blamed.
         others = _without(self._all, guilty)
         return guilty if all(self._passes(guilty, [row]) for row in {others[0], others[-1]}) else None
 
@@ -97,19 +99,23 @@ class RowSearch:
 
     def _guilty(self, suspects: Rows, donors: Rows) -> Rows:
         """Of suspects that fail together, return those that fail alone. Untested ones stay suspect."""
-        if len(suspects) == 1:
+        # Halving takes twice the trials where most are guilty, as they are after a good guess.
+        if 1 < len(suspects) <= min(self._trials_left, _TRIED_ONE_BY_ONE):
+            return tuple(row for row in suspects if self._fails_alone((row,), donors))
+        return self._bisect(suspects, donors)
+
+    def _bisect(self, suspects: Rows, donors: Rows) -> Rows:
+        if len(suspects) == 1 or not self._trials_left:
             return suspects
-        half = len(suspects) // 2
-        # Halving takes twice the trials where most are guilty, so few suspects are tried one by one.
-        few = len(suspects) <= min(self._trials_left - 2, 16)
-        groups = [(row,) for row in suspects] if few else [suspects[:half], suspects[half:]]
-        guilty: list[int] = []
-        for group in groups:
-            if self._trials_left <= 2:
-                guilty += group
-            elif not self._passes(_without(self._all, (*donors, *group)), donors):
-                guilty += self._guilty(group, donors)
-        return tuple(guilty)
+        first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        guilty = self._bisect(first, donors) if self._fails_alone(first, donors) else ()
+        # If the first half is innocent, the second needs no trial until it is down to one row.
+        if (not guilty and len(second) > 1) or self._fails_alone(second, donors):
+            guilty += self._bisect(second, donors)
+        return guilty
+
+    def _fails_alone(self, rows: Rows, donors: Rows) -> bool:
+        return not self._passes(_without(self._all, (*donors, *rows)), donors)
 
     def _passes(self, replaced: Rows, donors: Sequence[int]) -> bool:
         if self._trials_left <= 0:

@@ -38,6 +38,8 @@ def hidden_from_loss(cause: Cause) -> Cause:
         f"{cause.text}; a where or mask hid the forward value from the loss, "
         "but the backward pass still computes 0 times inf, or 0 times NaN"
     )
+    if cause.rule is Code.MASKED_SOFTMAX:
+        return replace(cause, text=text)
     hint = "make the input safe before this operation, as in f(torch.where(ok, x, 1.0)), then mask the result"
     return Cause(text, hint, Code.UNSAFE_WHERE_BRANCH)
 

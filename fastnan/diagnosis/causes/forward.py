@@ -179,6 +179,17 @@ def spread_of_one(evidence: Evidence) -> Cause | None:
     )
 
 
+def nothing_to_normalise(evidence: Evidence) -> Cause | None:
+    if evidence.op == "weight_norm_interface" and (evidence.call.outputs[1] == 0).any():
+        return Cause(
+            "0/0: a weight's direction was all zeros, and so was its norm", "initialise it away from 0"
+        )
+    if evidence.op.endswith("_norm") and evidence.call.argument("eps") == 0:
+        text = "0/0: with eps=0, values that are all equal have no spread to divide by"
+        return Cause(text, "give the layer a positive eps", Code.UNGUARDED_DIVISION)
+    return None
+
+
 def impossible_alignment(evidence: Evidence) -> Cause | None:
     if "ctc_loss" not in evidence.op or not evidence.output[evidence.elements].isinf().all():
         return None
@@ -215,7 +226,7 @@ def overflow(evidence: Evidence) -> Cause | None:
     largest = max(map(magnitude, evidence.call.operands), default=0.0)
     has_inf = bool(evidence.output[evidence.elements].isinf().any())
     if not has_inf and needed is not None and largest * largest < limit:
-        text = f"{dtype_name(dtype)} is too coarse for it in {count(evidence.elements)}: float64 gives a finite result"
+        text = f"{dtype_name(dtype)} is too coarse in {count(evidence.elements)}: float64 would do"
         return Cause(text, "run this step in a wider dtype, or rescale its input")
     if needed is None and not (has_inf and (largest > 1 or evidence.op in _DIVISORS)):
         return None
@@ -271,6 +282,7 @@ RULES: tuple[Rule, ...] = (
     every_target_ignored,
     empty_reduction,
     spread_of_one,
+    nothing_to_normalise,
     impossible_alignment,
     degenerate_matrix,
     overflow,

@@ -279,3 +279,46 @@ def where_hides_the_root_of_a_negative():
     x, y = torch.rand(8, 4) + 1, torch.randn(8, 4)
     x[2, 1] = -1
     return Net(forward, gain=nn.Parameter(torch.ones(4))), (x, y)
+
+
+@CASES.add("forward", [3], "fully masked softmax row")
+def mask_made_by_dividing():
+    def forward(net, x, padding):
+        penalty = 1 / (~padding).float()
+        scores = net.fc(x) @ x.mT - penalty[:, None]
+        return scores.softmax(-1) @ x  # culprit
+
+    return Net(forward), padded()
+
+
+@CASES.add("forward", [2], "log of zero")
+def gumbel_noise_is_no_mask():
+    def forward(net, x, uniform):
+        noise = -(-uniform.log()).log()  # culprit
+        return (net.fc(x) + noise).softmax(1) * x
+
+    uniform = torch.rand(8, 4)
+    uniform[2, 1], uniform[5, 0] = 1, 0
+    return Net(forward), (data()[0], uniform), mean_step
+
+
+@CASES.add("forward", [6], "log of zero")
+def log_of_an_exposure_of_zero_is_no_mask():
+    def forward(net, x, exposure):
+        offset = exposure.log()  # culprit
+        log_rate = net.fc(x) + offset
+        return log_rate.exp() - x.abs() * log_rate
+
+    exposure = torch.ones(8, 1)
+    exposure[6] = 0
+    return Net(forward), (data()[0], exposure), mean_step
+
+
+@CASES.add("backward", [3], "fully masked softmax row")
+def masked_row_is_cleaned_after_softmax():
+    def forward(net, x, padding):
+        scores = net.fc(x) @ x.mT + torch.where(padding, -INF, 0)[:, None]
+        weights = scores.softmax(-1)  # culprit
+        return weights.nan_to_num() @ x
+
+    return Net(forward), padded()

@@ -325,9 +325,43 @@ def inside_vmap():
 def gradient_overflows_float16():
     def forward(net, x):
         hidden = net.fc(x).half()
-        wide = hidden.float()  # culprit
-        return wide
+        return hidden.float()  # culprit
 
     x, y = data()
     y[5] = 1e7
     return Net(forward), (x, y)
+
+
+@CASES.add("forward", [5], "eps=0")
+def layer_norm_without_eps():
+    def forward(net, x):
+        return F.layer_norm(net.fc(x), (4,), eps=0)  # culprit
+
+    return Net(forward), data(zero=[5])
+
+
+@CASES.add("forward", [], "all zeros")
+def weight_norm_of_a_zero_weight():
+    def forward(net, x):
+        return net.head(x)  # culprit
+
+    head = nn.Linear(4, 4)
+    nn.init.zeros_(head.weight)
+    return Net(forward, head=nn.utils.parametrizations.weight_norm(head)), data()
+
+
+@CASES.add("forward", [5], "does not know")
+def an_unknown_cause_still_gives_the_line():
+    def forward(net, x):
+        return torch.special.ndtri(net.fc(x).sigmoid() * x.abs().sign())  # culprit
+
+    return Net(forward), data(zero=[5])
+
+
+@CASES.add("backward", [5], "slope is infinite")
+def recurrent_layer_before_a_reentrant_checkpoint():
+    def forward(net, x):
+        hidden = net.rnn(x)[0].square()
+        return checkpoint(torch.sqrt, hidden, use_reentrant=True)  # culprit
+
+    return Net(forward, rnn=nn.GRU(4, 4, bias=False, batch_first=True)), data(3, zero=[5])

@@ -235,3 +235,22 @@ def fault_before_a_spread_over_two_rows():
         return level / level.std(0)
 
     return Net(forward), data(zero=[1], rows=3)
+
+
+@CASES.add("backward", [9, 20], "slope is infinite")
+def two_of_many_rows_without_a_batch_axis():
+    def forward(net, x):
+        return torch.stack([row.square().sum().sqrt() for row in net.fc(x)])  # culprit
+
+    return Net(forward), data(zero=[9, 20], rows=32)[:1], mean_step
+
+
+@CASES.add("target", [41], "already held")
+def one_fatal_target_among_many_harmless_ones():
+    def step(model, batch):
+        x, y = batch
+        return F.mse_loss(model(x)[:, 1:], y[:, 1:])
+
+    x, y = data(rows=128)
+    y[::2, 0], y[41, 2] = NAN, NAN
+    return nn.Linear(4, 4), (x, y), step

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -88,12 +89,17 @@ def test_a_library_is_blamed_with_the_users_nearest_line(tmp_path):
     assert [(m.label, m.line) for m in found.mentions] == [("called from", marked_line(forward, "# mine"))]
 
 
-def test_a_notebook_cell():
+@pytest.mark.parametrize("in_kernel", [False, True])
+def test_a_notebook_cell(in_kernel, monkeypatch):
     from IPython.core.compilerop import CachingCompiler
 
+    compiler = CachingCompiler()
+    if in_kernel:  # Jupyter's kernel names a cell like a temporary file, and the shell knows its number
+        monkeypatch.setattr(compiler, "get_code_name", lambda *code: "ipykernel_12/3456.py")
+        monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(compile=compiler))
     source = "def forward(net, x):\n    return net.fc(x).abs().log()\n"
     names = {}
-    exec(compile(source, CachingCompiler().cache(source, 7), "exec"), names)
+    exec(compile(source, compiler.cache(source, 7), "exec"), names)
     found = diagnose(Net(names["forward"]), mse_step, data(zero=[2]))
     assert found.place == "cell In[7], line 2 (log)"
     assert (found.context_start, found.context) == (1, tuple(source.splitlines()))
@@ -259,7 +265,8 @@ def test_a_buffer_that_overflows_is_explained_when_thorough():
 
 def test_a_huge_gradient_is_explained_when_thorough():
     def forward(net, x):
-        return (net.fc(x) + net.shift).abs().log()  # culprit
+        weights = (net.fc(x) + torch.tensor([0, 0, 0, torch.finfo().min])).softmax(1)
+        return weights * (net.fc(x) + net.shift).abs().log()  # culprit
 
     model, batch = Net(forward, shift=nn.Parameter(torch.full((4,), 1e-25))), data(zero=[3])
     assert diagnose(model, mse_step, batch) is None
