@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ import libcst
 
 from fastnan_lint.analysis.hazard import Hazard, Operation
 from fastnan_lint.analysis.program import Trace, interpret
+from fastnan_lint.analysis.screening import may_hold_finding
 from fastnan_lint.analysis.value import Step
 from fastnan_lint.rules import BY_PRECEDENCE, Rule
 from fastnan_lint.rules.rule import Problem
@@ -18,18 +18,6 @@ from fastnan_lint.rules.rule import Problem
 __all__ = ["Hazard", "Operation", "check", "may_hold_finding"]
 
 _WATCHED = frozenset(name for rule in BY_PRECEDENCE for name in rule.operations)
-# Every finding needs one of these in the source: an operator, or a word that is no part of a longer one.
-_RISKY = re.compile(
-    r"[/*]|(?<![a-z])(?:r?sqrt|log(?:it)?|exp(?:m1)?|pow(?:er)?|div(?:ide)?|addcdiv|reciprocal|mul(?:tiply)?"
-    r"|a(?:rc)?(?:cosh?|sin|tanh)|(?:nan)?(?:std|var|mean|median)|average|avg|quantile|percentile|soft(?:max|min)"
-    r"|nan|eps|anomaly|half|float16|where|fill)(?![a-z])|\]\s*=",
-    re.IGNORECASE,
-)
-
-
-def may_hold_finding(text: str) -> bool:
-    """Tell cheaply whether `text` needs analysing. False is a promise that it has no finding."""
-    return _RISKY.search(text) is not None
 
 
 def check(

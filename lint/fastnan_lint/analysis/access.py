@@ -56,13 +56,16 @@ def read_name(run: Interpreter, node: cst.Name) -> Value:
 
 def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
     """Return the value of a name from another file: a well-known constant, or else a setting."""
+    if dotted in run.literals:
+        return run.state.refine(run.literals[dotted])
     module, _, name = dotted.rpartition(".")
     if module in ("math", "numpy", "torch") and name.lower() in _CONSTANTS:
         return run.constant(_CONSTANTS[name.lower()], node)
     if module == "finfo":
         return run.unknown(_DTYPE_LIMITS.get(dotted, conventions.EPS))
     value = conventions.by_name(name) or conventions.SETTING
-    return run.state.refine(value._replace(key=run.state.key(dotted), ref=Imported(dotted)))
+    run.literals[dotted] = value._replace(key=run.state.key(dotted), ref=Imported(dotted))
+    return run.literals[dotted]
 
 
 def read_attribute(run: Interpreter, node: cst.Attribute) -> Value:
@@ -84,7 +87,7 @@ def attribute_of(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
     elif value is None and base.kind is not Kind.OTHER:
         value = _array_attribute(run, base, node)
     if value is None:
-        value = _undefined_attribute(base, node)._replace(key=key)
+        value = _undefined_attribute(base, node).numbered(key)
     return state.refine(value)
 
 
@@ -140,12 +143,12 @@ def read_index(run: Interpreter, node: cst.Subscript) -> Value:
         if isinstance(part, cst.Slice):
             ends = [end and run.evaluate(end).key for end in (part.lower, part.upper, part.step)]
             key = run.state.key(":", *ends)
-            parts.append((_PARTIAL_SLICE if any(ends) else FULL_SLICE)._replace(key=key))
+            parts.append((_PARTIAL_SLICE if any(ends) else FULL_SLICE).numbered(key))
         elif isinstance(part, cst.Index):
             parts.append(run.evaluate(part.value))
     if len(parts) == 1:
         return parts[0]
-    return holding(Items(parts))._replace(key=run.state.key(",", *[part.key for part in parts]))
+    return holding(Items(parts)).numbered(run.state.key(",", *[part.key for part in parts]))
 
 
 def index_parts(index: Value) -> list[Value]:
@@ -182,7 +185,7 @@ def element_of(run: Interpreter, base: Value, index: Value, node: cst.CSTNode) -
         return run.unknown(conventions.SETTING)
     if isinstance(index.ref, str) and base.kind is not Kind.SCALAR:
         entry = conventions.by_name(index.ref) or Value(source=base.source, grad=base.grad)
-        return state.refine(entry._replace(key=key))
+        return state.refine(entry.numbered(key))
     if isinstance(index.ref, Items) and run.ambient:
         base = as_array(run, base)
     if takes_everything(index):

@@ -30,10 +30,10 @@ def apply(run: Interpreter, step: Step) -> Value:
     if step.name in _UNREPEATABLE:
         result = state.fresh(result)
     elif step.name == "size":
-        result = result._replace(key=size_key(operands[0], state))
+        result = result.numbered(size_key(operands[0], state))
     else:
         keywords = [(name, value.key) for name, value in step.keywords.items()]
-        result = result._replace(key=state.key(step.name, *[value.key for value in step.args], *keywords))
+        result = result.numbered(state.key(step.name, *[value.key for value in step.args], *keywords))
     if result.grad and not run.frame.grad_enabled:
         result = result._replace(grad=False)
     if step.name in REDUCTIONS or step.name == "mse_loss":

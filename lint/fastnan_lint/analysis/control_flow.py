@@ -97,16 +97,20 @@ def _loop(run: Interpreter, node: cst.For | cst.While) -> bool:
         run.execute(node.body)
         return True
 
+    run.loops_entered = entered = run.loops_entered + 1
     rehearsing, run.rehearsing = run.rehearsing, True
     kept, returns = len(steps), len(run.frame.returns)
     changes = _branch(run, {}, one_pass) or Changes({}, {})
     run.rehearsing = rehearsing
+    feeds_back = False
     for slot, after in changes.slots.items():
         before = state.slots.get(slot)
         if before is not None and before.key != after.key:
+            feeds_back = True
             widened = join(before, after)._replace(range=widen(before.range, after.range))
             state.slots.write(slot, state.fresh(widened._replace(step=run.either([before, after]).step)))
-    if not rehearsing:  # inner loops of a first pass run once, or the cost would double with each level
+    # The inner loops of a first pass run only once, or the cost would double with each level.
+    if not rehearsing and (feeds_back or run.loops_entered > entered):
         del steps[kept:], run.frame.returns[returns:]
         changes = _branch(run, {}, one_pass) or changes
     _merge(run, [Changes(changes.slots, {}), Changes({}, {})])

@@ -17,7 +17,7 @@ from fastnan_lint.analysis.interval import NONZERO, UNIT
 from fastnan_lint.analysis.narrowing import facts_if, known_truth
 from fastnan_lint.analysis.objects import holding
 from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, Items, Kind, Step, Value, scalar
+from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, Items, Kind, Source, Step, Value, scalar
 
 _BINARY = {
     "Add": "add",
@@ -175,7 +175,7 @@ def _number(run: Interpreter, node: cst.Integer | cst.Float) -> Value:
 
 def _string(run: Interpreter, node: cst.SimpleString) -> Value:
     text = node.raw_value
-    return holding(text)._replace(key=run.state.key("string", text))
+    return Value(Kind.OTHER, key=run.state.key("string", text), source=Source.FIXED, ref=text)
 
 
 def _formatted(run: Interpreter, node: cst.FormattedString | cst.ConcatenatedString) -> Value:
@@ -199,7 +199,7 @@ def _sequence(run: Interpreter, node: cst.Tuple | cst.List | cst.Set) -> Value:
             value, repeated = access.any_element(run, value), True
         values.append(value)
     items = Items([run.either(values)], repeated=True) if repeated else Items(values)
-    return holding(items)._replace(key=run.state.key(",", *[value.key for value in values]))
+    return holding(items).numbered(run.state.key(",", *[value.key for value in values]))
 
 
 def _dictionary(run: Interpreter, node: cst.Dict) -> Value:
@@ -259,7 +259,7 @@ EVALUATORS: Evaluators = {
     cst.Lambda: define,
     cst.Yield: _yield,
     cst.Await: lambda run, node: run.evaluate(node.expression),
-    cst.Ellipsis: lambda run, node: access.FULL_SLICE._replace(key=run.state.key("...")),
+    cst.Ellipsis: lambda run, node: access.FULL_SLICE.numbered(run.state.key("...")),
     **dict.fromkeys([cst.Integer, cst.Float], _number),
     **dict.fromkeys([cst.FormattedString, cst.ConcatenatedString], _formatted),
     **dict.fromkeys([cst.Tuple, cst.List, cst.Set], _sequence),

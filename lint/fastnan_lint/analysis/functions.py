@@ -12,9 +12,10 @@ from fastnan_lint.analysis.interval import widen
 from fastnan_lint.analysis.names import dotted_text
 from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Method, holding
 from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import NAN, NONE, UNKNOWN, Kind, Source, Value, join
+from fastnan_lint.analysis.state import Changes
+from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, UNKNOWN, Kind, Source, Value, join
 
-ALLOWANCE = 1000  # expressions that following one call may evaluate; it keeps the whole run linear
+ALLOWANCE = 400  # expressions that following one call may evaluate; it keeps the whole run linear
 _DEEPEST_CALL = 4
 NO_GRAD = frozenset({"no_grad", "inference_mode"})
 _CONSTRUCTORS = ("__init__", "__post_init__")
@@ -33,7 +34,7 @@ def define(run: Interpreter, node: cst.FunctionDef | cst.Lambda, owner: Class | 
     function = Function(
         node, frame.statement, scope, defaults, owner, decorators, grad_enabled, frame.module_index
     )
-    if not run.survey.calls and not run.rehearsing:
+    if not run.survey.calls:
         run.survey.defined.append(function)
     return run.unknown(holding(function))
 
@@ -171,7 +172,12 @@ def follow(
     """Return what a call to `function` gives, by running its body on the actual arguments."""
     current, state = run.survey, run.state
     calls = current.calls
-    if function.too_long or function in calls or function is current.function or len(calls) >= _DEEPEST_CALL:
+    if (
+        not function.worth_following
+        or function in calls
+        or function is current.function
+        or len(calls) >= _DEEPEST_CALL
+    ):
         return run.unknown()
     positional = [*function.node.params.posonly_params, *function.node.params.params]
     passed = {parameter.name.value: arg for parameter, arg in zip(positional, args, strict=False)}
@@ -188,7 +194,7 @@ def follow(
     except AllowanceSpent:
         if len(calls) > 1:
             raise
-        function.too_long = True
+        function.worth_following = False
         del current.steps[steps:]
         state.undo(mark)
         return run.unknown()
@@ -200,6 +206,20 @@ def follow(
     for slot, value in changes.slots.items():
         if isinstance(slot, int):
             state.slots.write(slot, value)
+    if len(current.steps) == steps and _is_unaffected(frame.returns, changes, [*args, *keywords.values()]):
+        function.worth_following = False
     if len(frame.returns) <= 1:  # so a helper that validates its argument narrows it for the caller
         state.learn(changes.facts)
     return run.either(frame.returns) if frame.returns else run.unknown()
+
+
+def _is_unaffected(returns: Sequence[Value], changes: Changes, args: Sequence[Value]) -> bool:
+    """Tell that a call left no trace on any range, so that other arguments are unlikely to leave one."""
+    if changes.facts or any(isinstance(slot, int) for slot in changes.slots):
+        return False
+    passed = {arg.key for arg in args}
+    for value in returns:
+        is_opaque = value.ref is NONE.ref or value.numbered(0) in (UNKNOWN, NOT_A_NUMBER)
+        if not is_opaque or (value.key and value.key in passed):
+            return False
+    return not any(arg.ref is NONE.ref or arg.kind is Kind.SCALAR for arg in args)  # these choose branches

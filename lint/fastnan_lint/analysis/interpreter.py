@@ -54,6 +54,8 @@ class Interpreter:
         self.surveys: dict[int, Survey] = {}  # the latest of each function, by the id of its node
         self.stale: dict[Function, None] = {}  # methods that read an attribute before another one set it
         self.steps: dict[int, Step] = {}  # the latest step of each expression, by its id
+        self.literals: dict[float | str, Value] = {}  # numbers and imported names, made once
+        self.loops_entered = 0
         self.ambient: Library | None = None
         self.rehearsing = False  # in the first of a loop's two passes
 
@@ -93,10 +95,17 @@ class Interpreter:
         )
 
     def unknown(self, like: Value = UNKNOWN) -> Value:
-        return self.state.fresh(like if self.frame.grad_enabled else like._replace(grad=False))
+        return self.state.fresh(
+            like._replace(grad=False) if like.grad and not self.frame.grad_enabled else like
+        )
 
     def constant(self, literal: float, node: cst.CSTNode) -> Value:
-        return number(literal, node)._replace(key=self.state.key("number", literal))
+        value = self.literals.get(literal)
+        if value is None:
+            value = number(literal, node).numbered(self.state.key("number", literal))
+            if not value.infinite:  # an infinity is evidence, so remembers its line
+                self.literals[literal] = value
+        return value
 
     def either(self, values: Sequence[Value]) -> Value:
         return self.state.either(values, self.place)

@@ -33,7 +33,7 @@ class Function:
     decorators: frozenset[str] = frozenset()  # last parts of their names
     grad_enabled: bool = True
     module_index: int = 0
-    too_long: bool = False  # following it once took more than a call's allowance
+    worth_following: bool = True  # until a call takes more than its allowance, or does nothing numerical
 
     @property
     def name(self) -> str:

@@ -65,7 +65,7 @@ class State:
 
     def fresh(self, value: Value) -> Value:
         """Return `value` under a key of its own."""
-        return value._replace(key=next(self._unused))
+        return value.numbered(next(self._unused))
 
     def refine(self, value: Value) -> Value:
         """Add to `value` what is known of it here."""

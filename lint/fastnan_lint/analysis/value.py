@@ -78,6 +78,10 @@ class Value(NamedTuple):
             return self.dtype
         return "float64" if self.kind is Kind.ARRAY or self.kind is Kind.SCALAR else "float32"
 
+    def numbered(self, key: int) -> Value:
+        """Return this value under another key. The hottest copy there is, so it goes round `_replace`."""
+        return tuple.__new__(Value, (self.kind, self.range, key) + self[3:])  # noqa: RUF005
+
     def made_by(self, *names: str) -> Step | None:
         """Return the step that made this value, if it is one of `names`."""
         return self.step if self.step is not None and self.step.name in names else None

@@ -36,7 +36,9 @@ def codes(body, *, strict=False):
     """Return the codes found in a function body, or in a class, with the usual imports and parameters."""
     body = textwrap.dedent(body).strip()
     source = body if body.startswith("class ") else SIGNATURE + textwrap.indent(body, "    ")
-    return [finding.code for finding in lint(f"{IMPORTS}{source}\n", strict=strict)]
+    findings = lint(f"{IMPORTS}{source}\n", strict=strict)
+    assert not findings or engine.may_hold_finding(body)  # the signature's `eps` alone passes the screening
+    return [finding.code for finding in findings]
 
 
 def cases(text):

@@ -87,5 +87,18 @@ def test_one_fault_gives_one_finding():
     assert codes("e = x.exp()\ne / e.sum()", strict=True) == ["NAN007"]
 
 
-def test_a_file_without_arithmetic_need_not_be_analysed():
-    assert not engine.may_hold_finding("import logging\nfrom .export import divider\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import logging\nfrom .export import divider\n",
+        '"""See https://example.org/log."""\nroot / "a"  # x / y\n',
+        "def f(*args, **kwargs): return x ** 2 // 3\n",
+    ],
+)
+def test_a_file_without_risky_code_need_not_be_analysed(text):
+    assert not engine.may_hold_finding(text)
+
+
+@pytest.mark.parametrize("text", ["'#'; x / y", 'f"{x / y}"', "'\\''; x / y", "x == float('nan')", "x /= y"])
+def test_strings_hide_no_code_from_the_screening(text):
+    assert engine.may_hold_finding(text)
