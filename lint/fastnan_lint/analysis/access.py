@@ -11,6 +11,7 @@ from fastnan_lint.analysis.applying import apply, some_of, where_it
 from fastnan_lint.analysis.functions import follow, instance_attribute
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import NON_NEGATIVE, between
+from fastnan_lint.analysis.narrowing import size_key
 from fastnan_lint.analysis.objects import Class, Imported, Instance, Method, holding
 from fastnan_lint.analysis.precision import FLOAT16_MAX, FLOAT32_MAX
 from fastnan_lint.analysis.value import (
@@ -125,9 +126,10 @@ def as_array(run: Interpreter, value: Value, kind: Kind | None = None) -> Value:
 
 
 def size_of(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:
-    if value.kind is Kind.OTHER:
-        return run.unknown(conventions.SIZE)
-    return apply(run, Step("size", node, run.place, [value]))
+    if value.kind is not Kind.OTHER:
+        return apply(run, Step("size", node, run.place, [value]))
+    # The length of a list is trusted. Its key lets a test of it inform a mean of that list.
+    return conventions.SIZE.numbered(size_key(value, run.state))
 
 
 def shape_of(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import NONZERO, UNIT, meet, whole_numbers
-from fastnan_lint.analysis.narrowing import TOTALS, facts_if, nonzero_count_key, size_key
+from fastnan_lint.analysis.narrowing import OPPOSITE, TOTALS, facts_if, nonzero_count_key, size_key
 from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, TABLE
 from fastnan_lint.analysis.precision import round_number, round_range
+from fastnan_lint.analysis.relations import ancestry
 from fastnan_lint.analysis.state import Facts
 from fastnan_lint.analysis.value import Kind, Source, Step, Value
 
@@ -26,6 +27,10 @@ def apply(run: Interpreter, step: Step) -> Value:
         target, mask, fill = operands
         step.args = (where_it(run, target, mask, False), mask, fill)
 
+    elif step.name in OPPOSITE:
+        for operand in operands:
+            detached(run, operand)
+
     result = entry.transfer(step)
     if step.name in _UNREPEATABLE:
         result = state.fresh(result)
@@ -43,6 +48,15 @@ def apply(run: Interpreter, step: Step) -> Value:
         if step.name in TOTALS and any(nonzero_count_key(x.key, state) in state.facts for x in tested):
             result = result.within(NONZERO)
     return run.record(step, state.refine(result))
+
+
+def detached(run: Interpreter, value: Value) -> Value:
+    """Return `value` without its gradient. None reaches the steps of this statement that made it, either."""
+    for source in ancestry(value) if value.grad else ():
+        step = source.step
+        if step is not None and step.place.statement is run.frame.statement:
+            step.result = step.result._replace(grad=False)
+    return value._replace(grad=False)
 
 
 def where_it(run: Interpreter, value: Value, mask: Value, truth: bool) -> Value:

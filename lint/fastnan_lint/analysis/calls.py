@@ -160,8 +160,18 @@ def _library_of(run: Interpreter, receiver: Value, spelling: str, step: Step) ->
     return None if spelling in _COMMON_METHODS else run.ambient or "torch"
 
 
+def _not_a_scalar(value: Value, node: cst.BaseExpression) -> Value:
+    """Take back the guess that a variable named `k` or `rate` is a number, once it is used as a tensor."""
+    if value.kind is Kind.SCALAR and value.step is None and not value.is_eps and isinstance(node, cst.Name):
+        named = conventions.by_name(node.value)
+        if named is not None and named.range == value.range:
+            return UNKNOWN.numbered(value.key)
+    return value
+
+
 def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: Step) -> Value:
     spelling = func.attr.value
+    receiver = _not_a_scalar(receiver, func.value)
     step.library = _library_of(run, receiver, spelling, step)
     if step.library is not None:
         receiver = as_array(run, receiver, _KIND_OF[step.library])
@@ -188,8 +198,11 @@ def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
         _take_operands_from_keywords(step, step.node)
     if spelling.startswith(("clamp_max", "clamp_min")) and "max" in step.keywords:
         step.name = "clamp"
-    if step.library == "torch" and step.args and step.name in UNARY:
-        step.args = [as_array(run, step.args[0], Kind.TENSOR), *step.args[1:]]
+    if step.library == "torch" and step.operand_nodes and step.name in UNARY:
+        step.args = [
+            as_array(run, _not_a_scalar(step.args[0], step.operand_nodes[0]), Kind.TENSOR),
+            *step.args[1:],
+        ]
     result = call_library(run, step)
     if result is not None and isinstance(step.node, cst.Call):
         if step.in_place and step.operand_nodes:

@@ -24,7 +24,7 @@ _BY_NAME = [
         (r"(^|_)(eps|epsilon|tiny|small|jitter|smooth|fudge)\d*(_|$)", EPS),
         (r"^(n|num|nb)_|^[ndk]$|^d_|(^|_)(size|dims?|len|steps|channels|classes|heads|bs)$", SIZE),
         (r"(^|_)(temp|temperature|tau|lr|rate)$", scalar(POSITIVE)),
-        (r"(^|_)(cfg|conf|config|args|opts?|options|hparams|hyp|settings|flags)$", SETTING),
+        (r"(^|_)(cfg|config|args|opts?|options|hparams|hyp|settings|flags)$", SETTING),
         (r"(^|_)(path|dir|folder|root|filename|fname|dest|name)$", NOT_A_NUMBER),
         (r"(^|_)(causal|future|subsequent|tril|triu)_mask$", _MASK._replace(source=Source.FIXED)),
         (r"(^|_)masks?_?\d?$|^(valid|keep)$", _MASK),

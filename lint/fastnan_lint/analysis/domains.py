@@ -96,7 +96,18 @@ def _at_zero(x: Value, position: int = 0) -> Breach | None:
 
 
 def _below_zero(x: Value) -> Breach | None:
-    return _graded(x, 0, "negative", x.negative) if x.range.lo < 0 and not x.margin else None
+    if x.range.lo >= 0:
+        return None
+    if not x.margin:
+        return _graded(x, 0, "negative", x.negative)
+    # An eps makes up for a 0, not for a sign. A difference is often known by its author to be positive.
+    total = x.made_by("add")
+    signed = next((term.negative for term in total.args if term.negative), None) if total else None
+    if total is None or signed is None or not any(term.is_eps for term in total.args):
+        return None
+    return Breach(
+        x, 0, "negative", signed, Grounds.UNKNOWN if signed.cause == "a difference" else Grounds.EVIDENCE
+    )
 
 
 def _best(*breaches: Breach | None) -> Breach | None:
@@ -149,7 +160,8 @@ def _of_power(step: Step) -> Breach | None:
     slope = _at_zero(x) if fractional and exponent < 1 and _operand_gradient(step) else None
     if slope is not None:
         slope = slope._replace(in_gradient=True)
-        if x.made_by("clamp", "relu"):  # these stop the gradient at 0, on current versions of torch
+        clamp = x.made_by("clamp")
+        if x.made_by("relu") or (clamp and clamp.arg(1, "min")):  # current torch stops the gradient there
             slope = slope._replace(grounds=Grounds.UNKNOWN)
     return _best(negative, slope)
 

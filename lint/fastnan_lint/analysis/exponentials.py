@@ -6,6 +6,7 @@ from fastnan_lint.analysis import relations
 from fastnan_lint.analysis.precision import largest_exponent
 from fastnan_lint.analysis.value import Source, Step, Value
 
+GROWING = frozenset({"exp", "expm1", "cosh", "sinh"})
 _CARRYING = frozenset({"add", "sub", "mul", "sum", "mean", "cumsum", "masked_fill", "join"})
 _SUMS = ("sum", "mean", "cumsum")
 
@@ -14,7 +15,7 @@ def can_overflow(exp: Step) -> bool:
     x = exp.args[0]
     if not exp.result.is_array or x.capped or x.source is Source.FIXED:
         return False
-    return x.range.hi > largest_exponent(x.precision)
+    return (x.range.hi if exp.name.startswith("exp") else x.range.magnitude) > largest_exponent(x.precision)
 
 
 def formula_around(exp: Step) -> tuple[str, Step] | None:
@@ -36,6 +37,8 @@ def formula_around(exp: Step) -> tuple[str, Step] | None:
 
 
 def _under_log(argument: Value, exp: Step, reached: set[Step]) -> str | None:
+    if exp.name == "cosh":
+        return "log-cosh" if _without_eps(argument).step is exp else None
     if _is_one_plus(argument, reached):
         return "softplus"
     return "logsumexp" if _is_total(_without_eps(argument)) and argument.step is not exp else None

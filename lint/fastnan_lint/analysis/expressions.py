@@ -17,7 +17,18 @@ from fastnan_lint.analysis.interval import NONZERO, UNIT
 from fastnan_lint.analysis.narrowing import facts_if, known_truth
 from fastnan_lint.analysis.objects import holding
 from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, Items, Kind, Source, Step, Value, scalar
+from fastnan_lint.analysis.value import (
+    NAN,
+    NONE,
+    NOT_A_NUMBER,
+    UNKNOWN,
+    Items,
+    Kind,
+    Source,
+    Step,
+    Value,
+    scalar,
+)
 
 _BINARY = {
     "Add": "add",
@@ -120,12 +131,15 @@ def _membership(
     run: Interpreter, left: Value, right: Value, operator: cst.CSTNode, node: cst.CSTNode
 ) -> Value:
     """`x in (inf, nan)` compares with each member."""
-    if isinstance(right.ref, Items) and any(value.ref is NAN.ref for value in right.ref.values):
-        apply(run, Step("eq" if isinstance(operator, cst.In) else "ne", node, run.place, (left, NAN)))
+    members = right.ref.values if isinstance(right.ref, Items) else ()
+    if left.ref is NAN.ref or any(value.ref is NAN.ref for value in members):
+        apply(run, Step("eq" if isinstance(operator, cst.In) else "ne", node, run.place, (UNKNOWN, NAN)))
     return run.unknown(_TRUTH)
 
 
 def _identity(run: Interpreter, left: Value, right: Value, expected: bool, node: cst.CSTNode) -> Value:
+    if right.ref is NAN.ref and left.step is not None:  # a NaN that was computed is another object
+        apply(run, Step("eq" if expected else "ne", node, run.place, (left, NAN)))
     if right.ref is NONE.ref and (left.ref is NONE.ref or left.is_eps):
         return run.constant((left.ref is NONE.ref) == expected, node)
     return run.unknown(_TRUTH)
@@ -218,17 +232,22 @@ def _comprehension(
     outer, mark = frame.scope, state.mark()
     frame.scope = Scope(outer)
     loop: cst.CompFor | None = node.for_in
+    selection = 0
     while loop is not None:
         assign(run, loop.target, access.any_element(run, run.evaluate(loop.iter)))
         for condition in loop.ifs:
-            state.learn(facts_if(run.evaluate(condition.test), True, state))
+            test = run.evaluate(condition.test)
+            state.learn(facts_if(test, True, state))
+            selection = test.key
         loop = loop.inner_for_in
     if isinstance(node, cst.DictComp):
         run.evaluate(node.key)
     element = run.evaluate(node.value if isinstance(node, cst.DictComp) else node.elt)
     state.undo(mark)
     frame.scope = outer
-    return run.unknown() if isinstance(node, cst.DictComp) else run.unknown(holding(Items([element], True)))
+    if isinstance(node, cst.DictComp):
+        return run.unknown()
+    return run.unknown(holding(Items([element], repeated=True))._replace(selection=selection))
 
 
 def _named(run: Interpreter, node: cst.NamedExpr) -> Value:

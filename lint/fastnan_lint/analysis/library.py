@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from fastnan_lint.analysis import conventions, spellings
 from fastnan_lint.analysis.access import selected, shape_of, size_of
-from fastnan_lint.analysis.applying import apply, cast, some_of
+from fastnan_lint.analysis.applying import apply, cast, detached, some_of
 from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import ANY
+from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE
 from fastnan_lint.analysis.objects import Imported, Layer, holding, members_of
 from fastnan_lint.analysis.operations import CREATIONS, TABLE
 from fastnan_lint.analysis.precision import DTYPES
@@ -59,7 +59,7 @@ def numbers_in(run: Interpreter, value: Value, step: Step) -> Value:
     members = [members_of(part) for part in value.ref.values]
     if not members or any(part.kind is Kind.OTHER for part in members):
         return run.unknown(UNKNOWN._replace(kind=kind))
-    return run.unknown(run.either(members)._replace(kind=kind, ref=None))
+    return run.unknown(run.either(members)._replace(kind=kind, selection=value.selection, ref=None))
 
 
 def dtype_named(value: Value | None) -> str | None:
@@ -152,6 +152,10 @@ def _hardtanh(run: Interpreter, step: Step) -> Value:
     return _from_table(run, step)
 
 
+def _positions(run: Interpreter, step: Step) -> Value:
+    return run.unknown(Value(detached(run, step.args[0]).kind, NON_NEGATIVE, dtype="int"))
+
+
 def _pick(run: Interpreter, step: Step) -> Value:
     key = run.state.key(step.name, *[value.key for value in (*step.args, *step.keywords.values())])
     return some_of(run, numbers_in(run, step.args[0], step), key)
@@ -199,10 +203,11 @@ _SPECIAL: dict[str, Handler] = {
     **dict.fromkeys(["max", "min"], _extreme),
     **dict.fromkeys(["std_mean", "var_mean"], _with_mean),
     **dict.fromkeys(
-        ["item", "tolist"], lambda run, step: step.args[0]._replace(kind=Kind.SCALAR, grad=False)
+        ["item", "tolist"], lambda run, step: detached(run, step.args[0])._replace(kind=Kind.SCALAR)
     ),
-    "numpy": lambda run, step: step.args[0]._replace(kind=Kind.ARRAY, grad=False),
-    "detach": lambda run, step: step.args[0]._replace(grad=False),
+    "numpy": lambda run, step: detached(run, step.args[0])._replace(kind=Kind.ARRAY),
+    "detach": lambda run, step: detached(run, step.args[0]),
+    **dict.fromkeys(["argmax", "argmin", "argsort"], _positions),
     "requires_grad": lambda run, step: step.args[0]._replace(grad=True),
     "shape": lambda run, step: shape_of(run, step.args[0], step.node),
     "dim": lambda run, step: run.unknown(conventions.SIZE),

@@ -51,6 +51,8 @@ def size_key(value: Value, state: State) -> int:
 
 
 def _implied(condition: Value, truth: bool, state: State, depth: int) -> Found:
+    if truth and condition.selection and condition.kind is Kind.OTHER:  # `if kept:` on a filtered list
+        yield size_key(condition, state), AT_LEAST_ONE
     if isinstance(condition.ref, Items):  # an index such as `x[mask, 0]`
         for part in condition.ref.values:
             if part.dtype == "bool" and depth:

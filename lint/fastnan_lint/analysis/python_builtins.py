@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fastnan_lint.analysis.access import any_element, size_of
-from fastnan_lint.analysis.applying import apply
+from fastnan_lint.analysis.applying import apply, detached
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import NON_NEGATIVE, between
 from fastnan_lint.analysis.objects import holding
@@ -23,7 +23,7 @@ def _to_number(run: Interpreter, step: Step) -> Value:
     if value.kind is Kind.OTHER:
         return run.unknown(Value(Kind.SCALAR, source=Source.FIXED))
     source = value.source if value.step is not None else Source.FIXED
-    return value._replace(kind=Kind.SCALAR, source=source, grad=False, dtype=None)
+    return detached(run, value)._replace(kind=Kind.SCALAR, source=source, dtype=None)
 
 
 def _extreme(run: Interpreter, step: Step) -> Value:

@@ -54,6 +54,13 @@ def tests_operand(mask: Value, operand: Value) -> bool:
     return False
 
 
+def tests_for_nan(mask: Value, operand: Value) -> bool:
+    """Tell whether `mask` looks for NaNs in something that `operand` was made from."""
+    tests = [part.made_by("isnan", "isfinite") for part in ancestry(mask, through=("and", "or", "not"))]
+    tested = {test.args[0].key for test in tests if test is not None}
+    return bool(tested) and any(value.key in tested for value in ancestry(operand, through=_ELEMENTWISE))
+
+
 def is_elementwise(step: Step) -> bool:
     return step.name in _ELEMENTWISE
 
@@ -83,7 +90,7 @@ def multiplying_mask(step: Step) -> tuple[Step, Value] | None:
     """Return the product of `step`'s result and a comparison, with the comparison. NaN times 0 stays NaN."""
     for maker, user in downstream(step, is_elementwise):
         for factor in user.args if user.name == "mul" else ():
-            if factor.step is not maker and factor.made_by(*OPPOSITE, "not", "and", "or"):
+            if factor.step is not maker and factor.made_by(*OPPOSITE, "isfinite", "not", "and", "or"):
                 return user, factor
     return None
 

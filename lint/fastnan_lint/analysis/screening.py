@@ -3,6 +3,7 @@
 import re
 
 from fastnan_lint.analysis.domains import PARTIAL
+from fastnan_lint.analysis.exponentials import GROWING
 from fastnan_lint.analysis.precision import DTYPES
 from fastnan_lint.analysis.spellings import ALIASES, LAYERS
 
@@ -25,7 +26,9 @@ _SIGNS = [
     )
 ]
 _WORD = re.compile(r"\w+")
-_OPERATIONS = PARTIAL | {"exp", "expm1", "std", "var", "mean", "median", "mse_loss", "detect_anomaly"}
+_OPERATIONS = (
+    PARTIAL | GROWING | {"std", "var", "mean", "median", "mse_loss", "isnan", "isfinite", "detect_anomaly"}
+)
 _RISKY_WORDS = frozenset(
     word.lower()
     for word in (

@@ -1,3 +1,5 @@
+import libcst as cst
+
 from fastnan_lint.analysis import relations
 from fastnan_lint.analysis.value import Step
 from fastnan_lint.analysis.wording import operand_text
@@ -35,7 +37,10 @@ def empty_mean(step: Step) -> Problem | None:
     if reduction is not None and reduction.ref != "mean":
         return None
     axis = None if is_loss else step.arg(1, "dim", "axis")
-    if not step.args[0].selection or (axis is not None and axis.range.constant != 0):
+    if is_loss and "ignore_index" in step.keywords and not step.args[0].selection:
+        what = "mean loss is NaN if every target is ignored"
+        return Problem(what, None, 'use reduction="sum" and divide by a clamped count')
+    if not step.args[0].selection or (axis is not None and axis.range.constant != _selected_axis(step)):
         return None
     if (step.count is not None and not step.count.zero) or relations.is_patched(step):
         return None
@@ -43,3 +48,10 @@ def empty_mean(step: Step) -> Problem | None:
         f"{'mean loss' if is_loss else step.name} of {operand_text(step)} is NaN if the mask selects nothing"
     )
     return Problem(what, None, "check the mask first, or divide the sum by a clamped count")
+
+
+def _selected_axis(step: Step) -> int:
+    """Return 1 for `x[:, mask]`. A mask mostly selects rows."""
+    node = step.operand_nodes[0] if step.operand_nodes else None
+    parts = node.slice if isinstance(node, cst.Subscript) else ()
+    return next((axis for axis, part in enumerate(parts) if isinstance(part.slice, cst.Index)), 0)

@@ -32,17 +32,17 @@ def inf_times_mask(step: Step) -> Problem | None:
         return None
     if step.name == "sub":
         a, b = step.args[:2]
-        if a.infinite is None or b.infinite is None or b.made_by("amax", "neg") or b.part_of:
+        if a.infinite is None or b.infinite is None or b.made_by("neg"):
             return None
-        return Problem(
-            "infinity minus infinity is NaN", a.infinite, "fill with a large finite number instead"
-        )
+        is_shift = bool(b.made_by("amax") or b.part_of)  # fails only for a row that is infinite throughout
+        return Problem("infinity minus infinity is NaN", a.infinite, "use a large finite number", is_shift)
     for position in (0, 1):
         other, infinite = step.args[position], step.args[1 - position]
         if infinite.infinite is None or not other.range.zero or other.margin:
             continue
-        literal = infinite.range.constant is not None
-        if other.zero or other.dtype == "bool" or (literal and other.source is Source.DATA):
+        shown = other.zero or other.dtype == "bool" or other.range.constant == 0
+        if shown or other.source is Source.DATA:
             what = f"infinity times {operand_text(step, position)} is NaN wherever that is 0"
-            return Problem(what, infinite.infinite, "use masked_fill or where instead of multiplying")
+            strict = not shown and infinite.range.constant is None
+            return Problem(what, infinite.infinite, "use masked_fill or where instead of multiplying", strict)
     return None

@@ -10,7 +10,7 @@ from fastnan_lint.rules.rule import Problem, rule
 @rule(
     Code.MASKED_SOFTMAX,
     "masked-softmax",
-    {"softmax", "log_softmax"},
+    {"softmax", "log_softmax", "logsumexp"},
     summary="Softmax of a row that may be all -inf",
     explanation="""
         If a mask hides a whole row, as padding does, its softmax is 0 / 0. A causal mask keeps the diagonal
@@ -34,14 +34,17 @@ def masked_softmax(step: Step) -> Problem | None:
     scores = step.args[0]
     if scores.infinite is None or relations.is_patched(step) or relations.selecting_mask(step):
         return None
+    what = f"{step.name} of {operand_text(step)} fails for a row that is masked throughout"
+    advice = "fill with torch.finfo(x.dtype).min"
+    if scores.infinite.cause == "the log of a mask":
+        return Problem(what, scores.infinite, advice)
     for value in relations.ancestry(scores):
         fill = value.made_by("masked_fill", "where")
         if fill is None or not any(operand.infinite and operand.range.constant for operand in fill.args):
             continue
         mask = fill.args[0 if fill.name == "where" else 1]
         if not _keeps_an_entry(mask, fill):
-            what = f"{step.name} of {operand_text(step)} is NaN for a row that is masked throughout"
-            return Problem(what, fill.evidence("a fill with -inf"), "fill with torch.finfo(x.dtype).min")
+            return Problem(what, fill.evidence("a fill with -inf"), advice)
     return None
 
 

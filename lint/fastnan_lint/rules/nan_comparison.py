@@ -6,7 +6,7 @@ from fastnan_lint.rules.rule import Problem, rule
 @rule(
     Code.NAN_COMPARISON,
     "nan-comparison",
-    {"eq", "ne"},
+    {"eq", "ne", "lt", "le", "gt", "ge"},
     summary="Comparison with NaN",
     explanation="""
         NaN equals nothing, not even itself, so == is always false and != always true. The check never
@@ -28,5 +28,5 @@ from fastnan_lint.rules.rule import Problem, rule
 def nan_comparison(step: Step) -> Problem | None:
     if not any(operand.ref is NAN.ref for operand in step.args[:2]):
         return None
-    outcome = "false" if step.name == "eq" else "true"
+    outcome = "true" if step.name == "ne" else "false"
     return Problem(f"comparison with NaN is always {outcome}", None, "use isnan")

@@ -12,8 +12,7 @@ from fastnan_lint.rules.rule import Problem, rule
     summary="Standard deviation of what may be one element",
     explanation="""
         torch divides by n - 1, so the standard deviation or variance of one element is NaN, and no eps
-        mends it. The last batch of an epoch and a boolean selection are the usual ways to get one. Feature
-        axes are trusted to be longer.
+        mends it. The last batch of an epoch, a boolean selection and a 1 x 1 feature map all give one.
     """,
     bad="""
         def spread(x, mask):
@@ -30,15 +29,14 @@ from fastnan_lint.rules.rule import Problem, rule
     strict_only=True,
 )
 def std_of_one(step: Step) -> Problem | None:
-    x, axis = step.args[0], step.arg(1, "dim", "axis")
+    x = step.args[0]
     correction = step.arg(2, "unbiased", "correction", "ddof")
     corrected = step.library == "torch" if correction is None else correction.range.constant != 0
-    over_rows = axis is None or axis.range.constant == 0
-    if not corrected or not (over_rows or x.selection) or x.source is Source.FIXED:
+    if not corrected or x.source is Source.FIXED:
         return None
     if (step.count is not None and (step.count.lo > 1 or not step.count.holds(1))) or relations.is_patched(
         step
     ):
         return None
-    what = f"{step.name} of {operand_text(step)} is NaN if that has one element"
-    return Problem(what, None, "check its length first, or pass correction=0")
+    what = f"{step.name} of {operand_text(step)} is NaN if it is taken over one element"
+    return Problem(what, None, "check the length first, or pass correction=0")

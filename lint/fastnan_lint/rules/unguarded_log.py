@@ -5,6 +5,12 @@ from fastnan_lint.analysis.value import Kind, Source, Step, Value
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, problem_from, rule
 
+_ADVICE = {
+    "log": "clamp it to a small positive minimum",
+    "log1p": "clamp it above -1",
+    "logit": "pass an eps",
+}
+
 
 @rule(
     Code.UNGUARDED_LOG,
@@ -32,15 +38,15 @@ def unguarded_log(step: Step) -> Problem | None:
     breach = unhandled_breach(step)
     if breach is None:
         return None
-    if step.name == "log1p":
-        return problem_from(breach, step, "log1p of", "clamp it above -1")
-    problem = problem_from(breach, step, f"{step.name} of", "clamp it to a small positive minimum")
+    problem = problem_from(breach, step, f"{step.name} of", _ADVICE.get(step.name, _ADVICE["log"]))
     if breach.evidence is None and _is_bare_tensor(breach.operand, step) and not relations.is_patched(step):
         return problem._replace(strict=False)
     return problem
 
 
 def _is_bare_tensor(operand: Value, step: Step) -> bool:
+    if step.name == "log1p" and not step.args[0].made_by("neg"):
+        return False  # mostly used on counts and magnitudes
     total = operand.made_by("add")
     terms = total.args[:2] if total and all(term.range.constant != 0 for term in total.args) else ()
     if any(term.kind is Kind.UNKNOWN for term in terms):

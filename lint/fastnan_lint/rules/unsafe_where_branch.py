@@ -1,7 +1,7 @@
 from fastnan_lint.analysis import relations
 from fastnan_lint.analysis.domains import DIVISIONS, PARTIAL, breach_of
-from fastnan_lint.analysis.exponentials import can_overflow
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.exponentials import GROWING, can_overflow
+from fastnan_lint.analysis.value import Step, Value
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, rule
@@ -10,7 +10,7 @@ from fastnan_lint.rules.rule import Problem, rule
 @rule(
     Code.UNSAFE_WHERE_BRANCH,
     "unsafe-where-branch",
-    PARTIAL | {"exp", "expm1"},
+    PARTIAL | GROWING,
     summary="A where() whose rejected branch poisons the gradient",
     explanation="""
         torch.where computes both branches for every element. The rejected elements get a gradient of 0, and
@@ -37,16 +37,8 @@ def unsafe_where_branch(step: Step) -> Problem | None:
     if selection is None or any(choice.infinite for choice in selection[0].args):
         return None
     chooser, mask = selection
-    if step.name in PARTIAL:
-        breach = breach_of(step)
-        if breach is None:
-            return None
-        operand, position = breach.operand, breach.position
-    elif can_overflow(step):
-        operand, position = step.args[0], 0
-    else:
-        return None
-    if not relations.tests_operand(mask, operand):
+    position = _failing_operand(step, mask)
+    if position is None:
         return None
     harm = "a NaN value" if chooser.name == "mul" else "a NaN gradient"
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
@@ -55,3 +47,13 @@ def unsafe_where_branch(step: Step) -> Problem | None:
         chooser.evidence("where" if chooser.name == "where" else "a mask"),
         "replace or clamp those elements before the operation",
     )
+
+
+def _failing_operand(step: Step, mask: Value) -> int | None:
+    """Return the position of the operand that can fail, if the mask shows that its author expects it to."""
+    if relations.tests_for_nan(mask, step.args[0]):
+        return 0
+    if step.name in GROWING:
+        return 0 if can_overflow(step) and relations.tests_operand(mask, step.args[0]) else None
+    breach = breach_of(step)
+    return breach.position if breach and relations.tests_operand(mask, breach.operand) else None

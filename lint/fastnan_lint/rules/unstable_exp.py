@@ -1,23 +1,24 @@
 from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.exponentials import can_overflow, formula_around
+from fastnan_lint.analysis.exponentials import GROWING, can_overflow, formula_around
 from fastnan_lint.analysis.value import Source, Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, rule
 
-_IN_NUMPY = {
-    "softmax": "scipy.special.softmax, or subtract the maximum first",
-    "logsumexp": "scipy.special.logsumexp",
-    "softplus": "np.logaddexp(0, x)",
-    "sigmoid": "scipy.special.expit",
-    "tanh": "np.tanh",
+_STABLE_FORMS = {  # in torch, and in NumPy
+    "softmax": ("softmax", "scipy.special.softmax, or subtract the maximum first"),
+    "logsumexp": ("logsumexp", "scipy.special.logsumexp"),
+    "softplus": ("softplus", "np.logaddexp(0, x)"),
+    "sigmoid": ("sigmoid", "scipy.special.expit"),
+    "tanh": ("tanh", "np.tanh"),
+    "log-cosh": ("x + softplus(-2 * x) - log(2)", "np.logaddexp(x, -x) - log(2)"),
 }
 
 
 @rule(
     Code.UNSTABLE_EXP,
     "unstable-exp",
-    {"exp", "expm1"},
+    GROWING,
     summary="An exp that can overflow, as in a hand-written softmax",
     explanation="""
         In float32 exp is inf past 88. A hand-written softmax, logsumexp, softplus or sigmoid then gives NaN
@@ -40,20 +41,24 @@ _IN_NUMPY = {
 def unstable_exp(step: Step) -> Problem | None:
     if not can_overflow(step) or step.place.errors_expected or relations.is_patched(step):
         return None
+    selection = relations.selecting_mask(step)
+    if selection is not None and relations.tests_operand(selection[1], step.args[0]):
+        return None  # the large elements are dropped, and another rule looks after their gradient
     operand = operand_text(step)
     formula = formula_around(step)
     if formula is None:
         if step.args[0].source is not Source.DATA:
             return None
-        what = f"exp of {operand}, which has no upper bound, can overflow"
+        what = f"{step.name} of {operand}, which has no upper bound, can overflow"
         return Problem(what, None, "clamp it from above", strict=True)
     name, outer = formula
-    if name == "sigmoid" and not relations.gradient_flows(step):  # 1 / inf is 0; only the gradient is NaN
+    # In `1 / (1 + exp(-x))` only the gradient is NaN, since 1 / inf is 0.
+    if name == "sigmoid" and not relations.gradient_flows(step) and not outer.args[0].made_by("exp"):
         return None
     return Problem(
         f"hand-written {name} overflows for a large {operand}",
-        step.evidence("exp with no upper bound"),
-        f"use {name}" if step.library == "torch" else f"use {_IN_NUMPY[name]}",
+        step.evidence(f"{step.name} with no upper bound"),
+        f"use {_STABLE_FORMS[name][step.library != 'torch']}",
         at=outer if outer.place.statement is step.place.statement else step,
         covers=(outer,),
     )

@@ -25,6 +25,10 @@ torch.log(1 - torch.tanh(x) ** 2)
 torch.log(torch.exp(-(x**2)).sum())
 torch.log(torch.rand_like(x))
 torch.logit(p)
+torch.log1p(-p)
+torch.log(torch.tanh(x) + eps)
+def g(rate):
+    return torch.log(rate)
 20 * np.log10(np.abs(np.fft.rfft(array)))
 np.log(array.sum(axis=0))
 torch.stack([q.log() for q in x])
@@ -107,6 +111,8 @@ np.divide(array, np.sum(array))
 array / np.ptp(array)
 np.diff(x) / np.diff(array)
 x / box_area(y)
+def g(q, k):
+    return q @ (k / k.norm())
 x[..., :2] / x[..., 2:]
 torch.log(x / (x + y) + eps)
 x.addcdiv_(y, y.abs(), value=-1)
@@ -156,6 +162,9 @@ x.pow(2).mean().rsqrt() + eps
 torch.sqrt(x.var(1))
 torch.sqrt(torch.mean((x - y) ** 2))
 x.abs().sqrt()
+x.abs().clamp(max=1).sqrt()
+loss = x.square().mean().sqrt()
+|print(loss.item())
 x.abs() ** 0.5
 torch.sqrt(x[:, 0] ** 2 + x[:, 1] ** 2)
 torch.sqrt(torch.dot(x, x))
@@ -201,6 +210,8 @@ e = torch.exp(logits) * mask; e / e.sum(1, keepdim=True)
 torch.log1p(torch.exp(x))
 torch.log(torch.exp(x) + torch.exp(y))
 torch.exp(x).mean().log()
+torch.log(torch.cosh(x - y))
+np.exp(array) / (1 + np.exp(array))
 np.log(1 + np.exp(-array))
 (1 + x.exp()).reciprocal()
 x.exp() / (1 + x.exp())
@@ -215,6 +226,8 @@ torch.where(x > 0, x, torch.exp(x) - 1)
 (x / y).masked_fill(y == 0, 0)
 r = x / y; r[y == 0] = 0
 torch.log(p)[p > 0]
+torch.where(target.isnan(), 0.0, (x - target) ** 2)
+(x - target).square() * ~torch.isnan(target)
 x.sqrt() * (x > 0)
 """,
     Code.INF_TIMES_MASK: """
@@ -228,6 +241,9 @@ x.masked_fill(mask, -math.inf) - y.masked_fill(mask, -math.inf)
 """,
     Code.NAN_COMPARISON: """
 x == torch.nan
+x.sum() is np.nan
+np.nan in array
+x > math.nan
 math.nan != x
 x.eq(float("NaN"))
 x[x == np.NaN] = 0
@@ -272,6 +288,10 @@ if __name__ == "__main__":
 
 ONLY_WHEN_STRICT = {
     Code.UNGUARDED_LOG: "np.log(array)",
+    Code.INF_TIMES_MASK: """
+s = x.masked_fill(mask, -math.inf); s - s.amax(1, keepdim=True)
+x.masked_fill(mask, math.inf) * y
+""",
     Code.UNGUARDED_DIVISION: """
 x / y
 torch.reciprocal(x)
@@ -282,6 +302,7 @@ x.sum() / (len(x) - 1)
     Code.UNGUARDED_SQRT: """
 torch.sqrt(x)
 x.clamp(min=0).sqrt()
+torch.sqrt((x**2).mean() - x.mean() ** 2 + eps)
 F.relu(x).sqrt()
 torch.hypot(x, y)
 """,
@@ -315,6 +336,7 @@ x.half().float().mul(1e6).half()
 """,
     Code.STD_OF_ONE: """
 x.std() + eps
+x.var(dim=(2, 3))
 torch.var(x, dim=0)
 x[mask].std(dim=0)
 np.std(array, ddof=1)
@@ -324,6 +346,7 @@ if mask.any():
     Code.MASKED_SOFTMAX: """
 logits.masked_fill(mask == 0, -math.inf).softmax(-1)
 torch.where(mask, logits, -torch.inf).softmax(-1)
+logits.masked_fill(mask, -math.inf).logsumexp(-1)
 logits.masked_fill_(mask, -np.inf); nn.Softmax(-1)(logits / 2)
 F.softmax(logits + torch.zeros_like(logits).masked_fill(mask, -math.inf), -1)
 torch.full_like(logits, -math.inf).masked_fill(mask, 0).add(logits).softmax(-1)
@@ -331,6 +354,9 @@ logits.masked_fill(logits < 0, -math.inf).softmax(-1)
 """,
     Code.EMPTY_MEAN: """
 x[mask].mean()
+x[:, mask].mean(1)
+np.mean([v for v in x if v > 0])
+F.cross_entropy(logits, target, ignore_index=0)
 x[target == 1].pow(2).mean()
 (x - y)[~torch.isnan(y)].abs().mean()
 x[torch.where(target > 0)].mean()

@@ -11,6 +11,7 @@ x / x.norm().add(eps)
 x / (x.abs().sum() + 1)
 x / (x.norm() + cfg.floor)
 x / x.norm().clamp(min=cfg.floor)
+n = x.sum(); x / torch.where(n >= 0, n + eps, n - eps)
 x / x.norm().clip(1e-8, None)
 x / torch.max(x.norm(), torch.tensor(1e-8))
 x / torch.max(x.norm(), torch.full_like(x, eps))
@@ -30,7 +31,7 @@ x / (2 + torch.sin(x))
 x / (2 - torch.sigmoid(x))
 x / (F.softplus(y) + 1e-3)
 x / (F.elu(y) + 1 + eps)
-x / torch.cosh(y)
+x / torch.cosh(y.tanh())
 x / torch.exp(y.clamp(-5, 5))
 x / x.softmax(-1).sum(-1)
 x / x.softmax(-1).max(-1).values
@@ -158,6 +159,8 @@ torch.log(1 - x.tanh().pow(2) + eps)
 torch.log(1 + x.abs())
 torch.log1p(F.relu(x))
 torch.log1p(x.square())
+x.tanh().softmax(-1).log()
+np.where(array > 20, array, np.log1p(np.exp(array)))
 torch.log(x.sigmoid() * 0.98 + 0.01)
 torch.log(torch.where(p > 0, p, 1.0))
 torch.log(x.softmax(-1).max(-1).values)
@@ -189,10 +192,14 @@ torch.exp(torch.tanh(x))
 torch.sqrt(x.pow(2).sum() + eps)
 torch.sqrt(1 + x * x)
 torch.rsqrt(x.pow(2).mean(-1) + eps)
-torch.sqrt(x.var(1).clamp_min(eps))
+torch.sqrt(x.var(1, correction=0).clamp_min(eps))
 torch.sqrt((1 - F.cosine_similarity(x, y) ** 2).clamp(min=eps))
 x.pow(2).sum().item() ** 0.5
 x.data.pow(2).sum().sqrt()
+x.pow(2).mean().sqrt().cpu().item()
+float(torch.sqrt(F.mse_loss(x, y)))
+x.pow(2).sum(1).sqrt() < 2
+x.pow(2).sum(1).sqrt().argmin()
 np.sqrt(np.sum(array**2))
 np.sqrt(np.maximum(array - 1, 0))
 np.sqrt(((x - y) ** 2).mean())
@@ -229,9 +236,13 @@ logits.masked_fill(torch.tril(torch.ones(4, 4)) == 0, -math.inf).softmax(-1)
 (logits + torch.full((4, 4), -math.inf).triu(1)).softmax(-1)
 torch.nan_to_num(logits.masked_fill(mask, -math.inf).softmax(-1))
 x != x
+kept = [v for v in x if v > 0]; np.mean(kept) if kept else 0
+kept = [v for v in x if v > 0]; np.mean(kept) if len(kept) > 0 else 0
+x[mask].mean(1)
+torch.where(target.isnan(), 0.0, (x - target.nan_to_num()) ** 2)
 torch.isnan(x).any()
 x == float("inf")
-x.std(unbiased=False) + x.var(-1) + np.std(array)
+x.std(unbiased=False) + np.std(array)
 if mask.sum() > 1:
     x[mask].std()
 if x.numel() < 2:
@@ -266,7 +277,7 @@ class A(nn.Module):
         return x / self.spread + self.spread.log()
 class A:
     def fit(self, x):
-        self.scale = x.std(1)
+        self.scale = x.std(1, unbiased=False)
         self.scale[self.scale == 0] = 1
     def transform(self, x):
         return x / self.scale

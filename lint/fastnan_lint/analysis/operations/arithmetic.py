@@ -116,6 +116,8 @@ def _can_cancel(a: Value, b: Value, bounds: Interval) -> bool:
         return bool(data) and (a.is_array or b.is_array or not (a.step and b.step))
     # Against a constant or a setting, only a value that this file computed is known to come near.
     other = b if data[0] is a else a
+    if b.is_eps and a.range.lo < 0:  # it moves the negative side away from 0
+        return False
     decay = data[0].made_by("pow")
     if decay is not None and decay.args[1].range.constant is None:  # `1 - beta ** step`
         return False

@@ -66,7 +66,9 @@ def _logarithm(function: Callable[[float], float]) -> Transfer:
         bounds = rising(function, x.range, NON_NEGATIVE)
         if len(step.args) > 1:  # `math.log(x, base)`
             bounds = ANY
-        return derive(step, bounds, margin=1.0 if bounds.lo >= 0 or x.capped else 0.0)._replace(lost_eps=None)
+        margin = 1.0 if bounds.lo >= 0 or x.capped else 0.0
+        infinite = step.evidence("the log of a mask") if x.zero and x.zero.cause == "a mask" else None
+        return derive(step, bounds, margin=margin, infinite=infinite)._replace(lost_eps=None)
 
     return transfer
 
@@ -121,6 +123,13 @@ def rounded(step: Step) -> Value:
     return derive(step, interval.whole_numbers(x.range), zero=x.zero, margin=x.margin)._replace(grad=False)
 
 
+def softmax(step: Step) -> Value:
+    x = step.args[0]
+    if x.range.hi - x.range.lo < largest_exponent(x.precision) / 2:  # too close together for one to vanish
+        return derive(step, between(0, 1, zero=False))
+    return reaching(UNIT, "softmax")(step)
+
+
 def log_softmax(step: Step) -> Value:
     return derive(step, _NON_POSITIVE, negative=_found(step, step.name), infinite=step.args[0].infinite)
 
@@ -155,7 +164,7 @@ def log1p_argument(step: Step) -> Value:
         return difference(step, number(1, step.node), negation.args[0])
     bounds = interval.add(x.range, interval.exactly(1))
     cancels = _found(step, "a sum that cancels") if x.range.lo == -1 or x.range.hi <= 0 else None
-    return derive(step, bounds, zero=cancels, margin=0.0 if cancels else 1.0)
+    return derive(step, bounds, zero=cancels, margin=x.margin)
 
 
 def _sigmoid(x: float) -> float:
@@ -212,7 +221,7 @@ OTHERS: dict[str, Transfer] = {
     "elu": elu,
     "hardsigmoid": reaching(UNIT, "hardsigmoid"),
     "softplus": softplus,
-    "softmax": reaching(UNIT, "softmax"),
+    "softmax": softmax,
     "log_softmax": log_softmax,
     "logsigmoid": log_softmax,
     "normalize": reaching(COSINE, "normalize"),

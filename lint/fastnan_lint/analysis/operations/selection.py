@@ -86,6 +86,9 @@ def clamp(step: Step) -> Value:
 
 def _stands_in_for(fill: Value, other: Value) -> bool:
     """A positive constant put in by a mask is trusted to replace the zeros, unless it is seen not to."""
+    lowered = other.made_by("sub")
+    if fill.margin and lowered is not None and lowered.args[1].is_eps:  # `where(x >= 0, x + eps, x - eps)`
+        return True
     positive = fill.source is not Source.DATA and guard_size(fill) > 0 and not fill.infinite
     emptied = other.zero is not None and other.zero.cause == _FILLED_WITH_ZERO
     return positive and not emptied and other.range.constant is None and other.range.hi > 0
