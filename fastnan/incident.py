@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fastnan.diagnosis.record import Diagnosis
+from fastnan.diagnosis.record import Diagnosis, printable
 from fastnan.views.html import incident_html
 
 Trigger = Literal[
@@ -90,7 +90,7 @@ class Incident:
             lines.append(f"{what}: {list_damage(self.parameters)}")
         if self.buffers:
             lines.append(f"buffers: {list_damage(self.buffers)}")
-        return lines
+        return list(map(printable, lines))
 
     def __str__(self) -> str:
         details = [] if self.diagnosis is None else [str(self.diagnosis)]

@@ -82,11 +82,14 @@ class SavedIncident:
         return replace(state, torch_devices={str(device): state.torch_devices[trained_on]} if usable else {})
 
     def _with_samples(self, found: Diagnosis) -> Diagnosis:
-        """Add the dataset items and columns, which only the DataLoader knew."""
+        """Add what only the fit knew: dataset items, columns, and which rows were bad before MixUp."""
         original = self.incident.diagnosis
-        if original is None or (original.phase, original.rows) != (found.phase, found.rows):
+        if original is None or original.phase != found.phase:
             return found
-        return replace(found, items=original.items, columns=original.columns)
+        if original.rows != found.rows and (original.cause != found.cause or not original.items):
+            return found
+        hint = original.hint if original.columns else found.hint
+        return replace(found, rows=original.rows, items=original.items, columns=original.columns, hint=hint)
 
 
 def load_incident(

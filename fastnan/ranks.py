@@ -9,13 +9,14 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from fastnan.torch_internals import uncompiled
 
 T = TypeVar("T")
+PARALLEL_WRAPPERS = (DistributedDataParallel, DataParallel)
 
 
 class Ranks:
     """The process group that trains `model`."""
 
     def __init__(self, model: nn.Module) -> None:
-        wrapper = uncompiled(model) if isinstance(model, nn.Module) else model
+        wrapper = uncompiled(model)
         self._group = wrapper.process_group if isinstance(wrapper, DistributedDataParallel) else None
         self.count = 1 if self._group is None else dist.get_world_size(self._group)
         self.own = 0 if self._group is None else dist.get_rank(self._group)
@@ -37,4 +38,4 @@ class Ranks:
 def bare(model: nn.Module) -> nn.Module:
     """Return the model without its DDP, DataParallel and `torch.compile` wrappers."""
     model = uncompiled(model)
-    return bare(model.module) if isinstance(model, DistributedDataParallel | DataParallel) else model
+    return bare(model.module) if isinstance(model, PARALLEL_WRAPPERS) else model

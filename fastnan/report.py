@@ -29,7 +29,7 @@ class Reporter:
 
     def __init__(self, write: Callable[[str], None] = say) -> None:
         self.write = write
-        self._total = 0
+        self.n_incidents = 0
         self._streak = 0
         self._streak_was_reported = False
         self._places: Counter[str] = Counter()
@@ -43,15 +43,17 @@ class Reporter:
 
     def incident(self, incident: Incident) -> None:
         """Report the first few in full, then only the 4th, 8th, 16th and so on, in a line."""
-        self._total += 1
+        self.n_incidents += 1
         self._streak += 1
         if incident.action in ("skip", "rollback"):
             diagnosis = incident.diagnosis
             self._places[f"from {diagnosis.place}" if diagnosis else _UNKNOWN] += 1
-        if self._total <= FULL_REPORTS or incident.action != "skip":
+        if self.n_incidents <= FULL_REPORTS or incident.action != "skip":
             self.write(str(incident))
-        elif self._total.bit_count() == 1:
-            self.write(f"{incident.headline} ({self._total} so far; next report at {2 * self._total})")
+        elif self.n_incidents.bit_count() == 1:
+            self.write(
+                f"{incident.headline} ({self.n_incidents} so far; next report at {2 * self.n_incidents})"
+            )
         else:
             return
         self._streak_was_reported = True

@@ -28,6 +28,8 @@ class Checkpoint:
         self.label = label
         self._trainer = trainer
         self._weights = [(weight, copy_to_cpu(weight)) for weight in watch.parameters if not is_lazy(weight)]
+        self.unbuilt = [weight for weight in watch.parameters if is_lazy(weight)]
+        self._modules = watch.modules
         self._snapshot = Snapshot(watch.modules, device="cpu")
         state = trainer.state_dict()
         self._state = copy_to_cpu(state)
@@ -37,7 +39,10 @@ class Checkpoint:
         """Put it all back. May be called many times."""
         for weight, saved in self._weights:
             weight.data.copy_(saved)
+        modes = {module: module.training for module in self._modules.names}  # these belong to the loop
         self._snapshot.restore()
+        for module, training in modes.items():
+            module.training = training
         devices = iter(self._devices)
         with torch.no_grad():
             self._trainer.load_state_dict(map_tensors(lambda t: t.to(next(devices), copy=True), self._state))
@@ -67,6 +72,8 @@ class Checkpoints:
 
     def advance(self, epoch: int, batch: int) -> None:
         """Between steps: if an interval has passed, judge the candidate and take the next."""
+        if not all(map(is_lazy, self.sound.unbuilt)):  # lazy layers had no weights to save until now
+            self.sound = Checkpoint(*self._parts, label=f"batch {batch} of epoch {epoch}")
         if len(self._losses) < self._interval:
             return
         quarter = max(self._interval // 4, 1)

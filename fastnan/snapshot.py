@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastnan.torch_internals import as_plain_tensors, buffer_slots
+from fastnan.torch_internals import as_plain_tensors, buffer_slots, own_attributes
 
 # Past these sizes an attribute is data, such as a vocabulary or a graph, and too dear to copy every step.
 MAX_CONTAINER_LENGTH = 256
 MAX_ATTRIBUTE_ELEMENTS = 2**20
 _MAX_DEPTH = 3
-_MODULE_MACHINERY = frozenset(vars(nn.Module()))
 _STATEFUL = (Tensor, list, tuple, dict, deque)
 
 
@@ -51,8 +50,8 @@ class Attributes:
         self._values: dict[int, tuple[Tensor, Tensor]] = {}
         with torch.no_grad(), as_plain_tensors():
             for owner in deep:
-                for name, value in vars(owner).items():
-                    if name not in _MODULE_MACHINERY and isinstance(value, _STATEFUL):
+                for value in own_attributes(owner).values():
+                    if isinstance(value, _STATEFUL):
                         self._keep(value, _MAX_DEPTH)
 
     def _keep(self, value: Any, depth: int) -> None:

@@ -44,9 +44,9 @@ def parameter_slots(module: nn.Module) -> MutableMapping[str, Any]:
     return module._parameters
 
 
-def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """Return a module's plain attributes, without those that every module has."""
-    return {name: value for name, value in vars(module).items() if name not in _MODULE_MACHINERY}
+def own_attributes(owner: object) -> dict[str, Any]:
+    """Return an object's plain attributes, without those that every module has."""
+    return {name: value for name, value in vars(owner).items() if name not in _MODULE_MACHINERY}
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
@@ -120,4 +120,4 @@ class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]

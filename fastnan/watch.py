@@ -157,7 +157,7 @@ class StepWatch:
         return tuple(d for d in damage if d.nan_count or d.inf_count > self._intended_infs.get(d.name, 0))
 
     def adopt_gradients(self) -> bool:
-        """Say whether gradients are pending from before the fit. Non-finite ones would fail every batch, so go."""
+        """Say if gradients are pending from before the fit. Drop non-finite ones, which fail every batch."""
         owners = [parameter for parameter in self.parameters if parameter.grad is not None]
         sizes = finite.read_norms([parameter.grad for parameter in owners if parameter.grad is not None])
         for parameter, size in zip(owners, sizes, strict=True):

@@ -6,6 +6,9 @@ import torch
 from fastai.learner import Learner
 
 from fastnan.diagnosis.record import Diagnosis
+from fastnan.finite import stored_values
+
+_DIVERGED_WEIGHT = 1e3
 
 
 def for_table(diagnosis: Diagnosis, columns: tuple[str, ...], n_rows: int) -> Diagnosis:
@@ -25,14 +28,16 @@ def for_broken_weights(learn: Learner) -> str | None:
     return None
 
 
-def for_ended_fit(
-    diagnosis: Diagnosis | None, dirty_data: bool, n_rows: int, can_roll_back: bool
-) -> str | None:
-    """Point to the tool that would have kept the fit going."""
-    only_some_rows = diagnosis is not None and 0 < len(diagnosis.rows) < n_rows
-    if dirty_data:
-        dropping = ", and DropNanRows() leaves them out" if diagnosis is None or only_some_rows else ""
-        return f"find_nan_items(dls.train) lists the bad items{dropping}"
-    if not (can_roll_back or only_some_rows):
-        return 'if training diverged, NanGuard(action="rollback") goes back and lowers the learning rate'
+def for_dirty_data(diagnosis: Diagnosis | None, n_rows: int) -> str:
+    """Point to the tools for bad rows. Dropping is no cure where every row is bad."""
+    can_drop = diagnosis is None or len(diagnosis.rows) < n_rows
+    dropping = ", and DropNanRows() leaves them out" if can_drop else ""
+    return f"find_nan_items(dls.train) lists the bad items{dropping}"
+
+
+def for_divergence(learn: Learner) -> str | None:
+    """Point to rollback, if the weights have grown past any sane size."""
+    weights = (stored_values(weight).nan_to_num(0, 0, 0) for weight in learn.model.parameters())
+    if any(weight.numel() and weight.abs().max() > _DIVERGED_WEIGHT for weight in weights):
+        return 'NanGuard(action="rollback") would go back and lower the learning rate'
     return None

@@ -125,8 +125,10 @@ class DropNanRows(TrainingCallback):
         if (current := self._drop_state.current) is not None and current.dl is self.learn.dl:
             self._let_go()
 
-    def after_cancel_fit(self) -> None:
+    def after_cancel_epoch(self) -> None:
         self._let_go()
+
+    after_cancel_fit = after_cancel_epoch
 
     def _start_pass(self) -> None:
         self._drop_state.current = _Pass(self.learn.dl)

@@ -97,7 +97,7 @@ class NanGuard(TrainingCallback):
         max_n: int = 9,  # How many samples at most
         **kwargs: Any,  # For `show_batch`
     ) -> None:
-        """Show the latest samples known to be at fault through `show_batch`; if none is, the latest bad batch."""
+        """Show the latest samples at fault through `show_batch`; if none is known, the last bad batch."""
         samples = self._guard_state.history.samples
         if samples is None:
             raise ValueError("there are no samples to show: no batch has failed")
@@ -110,24 +110,46 @@ class NanGuard(TrainingCallback):
     def _repr_html_(self) -> str:
         return str(guard_html(self.incidents, self._guard_state.history.n_incidents))
 
+    def before_fit(self) -> None:
+        state = self._guard_state
+        state.close()  # of a fit that an exception cut short
+        if state.settings.show_skipped and self._is_in_charge():
+            state.column = SkippedColumn(self.learn)
+
+    def before_train(self) -> None:
+        state = self._guard_state
+        if state.fit is None and self._is_in_charge():
+            state.fit = GuardedFit(self.learn, state.settings, state.history)
+        self._pass_on("before_train")
+
+    def before_batch(self) -> None:
+        self._pass_on("before_batch")
+
+    def after_backward(self) -> None:
+        self._pass_on("after_backward")
+
+    def after_validate(self) -> None:
+        self._pass_on("after_validate")
+        state = self._guard_state
+        if state.fit is not None and state.column is not None:
+            state.column.counter.skipped = state.fit.skipped_in_epoch
+
+    def after_fit(self) -> None:
+        self._pass_on("after_fit")
+        self._guard_state.close()
+        self.run = True
+
     def __call__(self, event_name: str) -> None:
         # This replaces fastai's dispatch, which costs several attribute delegations per event.
-        state, learn = self._guard_state, self.learn
-        if learn is None or is_inferring(learn):
-            return
-        if event_name == "before_fit":
-            state.close()  # of a fit that an exception cut short
-            if state.settings.show_skipped and self._is_in_charge():
-                state.column = SkippedColumn(learn)
-        elif event_name == "before_train" and state.fit is None and self._is_in_charge():
-            state.fit = GuardedFit(learn, state.settings, state.history)
-        elif event_name == "after_validate" and state.fit is not None and state.column is not None:
-            state.column.counter.skipped = state.fit.skipped_in_epoch
-        if state.fit is not None:
-            state.fit(event_name)
-        if event_name == "after_fit":
-            state.close()
-            self.run = True
+        if self.learn is not None and not is_inferring(self.learn):
+            if method := getattr(type(self), event_name, None):
+                method(self)
+            else:
+                self._pass_on(event_name)
+
+    def _pass_on(self, event_name: str) -> None:
+        if self._guard_state.fit is not None:
+            self._guard_state.fit(event_name)
 
     def _is_in_charge(self) -> bool:
         """A guard given to `fit` takes over from one given to the Learner."""

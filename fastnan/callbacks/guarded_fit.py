@@ -124,8 +124,8 @@ class GuardedFit:
         if not self._training and len(learn.yb) and not math.isfinite(loss := as_number(learn.loss)):
             self._reporter.once(
                 "validation",
-                f"the validation loss is {loss} at batch {learn.iter} of epoch {learn.epoch}. Nothing is "
-                "dropped, so early stopping and model saving see it. find_nan_items(dls.valid) checks the data.",
+                f"the validation loss is {loss} at batch {learn.iter} of epoch {learn.epoch}; nothing is "
+                "dropped, so trackers see it. find_nan_items(dls.valid) checks the data",
             )
 
     def before_backward(self) -> None:
@@ -185,7 +185,8 @@ class GuardedFit:
     def after_fit(self) -> None:
         self.after_epoch()
         neighbours.protect_saved_models(self._learn, self._weights_are_broken)
-        neighbours.finish_lr_sweep(self._learn)
+        if self._reporter.n_incidents:
+            neighbours.finish_lr_sweep(self._learn)
 
     def _cleared_parameters(self) -> list[torch.Tensor]:
         """The parameters whose gradients fastai clears after a step."""

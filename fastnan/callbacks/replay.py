@@ -17,7 +17,9 @@ from fastnan.callbacks.base import TrainingCallback
 from fastnan.callbacks.neighbours import find
 from fastnan.diagnosis import fails, investigate
 from fastnan.diagnosis.record import Diagnosis
+from fastnan.diagnosis.values import remade
 from fastnan.incident import Incident, Trigger
+from fastnan.incident_file import save_incident
 from fastnan.nested import batch_size, map_tensors, nonfinite_rows
 from fastnan.ranks import bare
 from fastnan.settings import Settings
@@ -27,12 +29,15 @@ from fastnan.torch_internals import as_plain_tensors
 
 def watched_roots(learn: Learner) -> list[nn.Module]:
     """The model, then the loss if it is a module and so may hold state."""
-    losses = (learn.loss_func, getattr(learn.loss_func, "func", None))
+    mixer = getattr(learn.loss_func, "__self__", None)  # MixUp stands in for the loss during training
+    loss_func = mixer.old_lf if isinstance(mixer, MixHandler) else learn.loss_func
+    losses = (loss_func, getattr(loss_func, "func", None))
     return [bare(learn.model), *(loss for loss in losses if isinstance(loss, nn.Module))]
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
+    # fastai's own `clone` drops the metadata of its subclasses.
+    return tensor.clone() if type(tensor) is Tensor and not tensor.requires_grad else remade(tensor)
 
 
 class BatchReplay:
@@ -68,11 +73,12 @@ class BatchReplay:
     def samples(self, diagnosis: Diagnosis | None) -> tuple[tuple[Any, ...], list[int]]:
         """The batch that shows the fault best, and its rows at fault."""
         if diagnosis is None or diagnosis.phase in ("input", "target"):
-            batch = self._unmixed or self.batch
+            # Once rows have been dropped, the loaded batch no longer lines up with this one.
+            batch = self._unmixed if batch_size(self._unmixed) == self.n_rows > 0 else self.batch
             rows = nonfinite_rows(batch, batch_size(batch))
             if diagnosis is None:
                 return batch, rows
-            if self._mixed and (blamed := [row for row in rows if row in diagnosis.rows]):
+            if batch is self._unmixed and (blamed := [row for row in rows if row in diagnosis.rows]):
                 return batch, blamed
         return self.batch, list(diagnosis.rows)
 
@@ -120,8 +126,6 @@ class BatchReplay:
 
     def save(self, directory: Any, incident: Incident, rank: int) -> Path:
         """Write an incident file."""
-        from fastnan.incident_file import save_incident
-
         assert self._random_state is not None
         model, *also = watched_roots(self._learn)
         return save_incident(
@@ -133,6 +137,7 @@ class BatchReplay:
             random_state=self._random_state,
             rank=rank,
             also=also,
+            autocast=next(iter(self._autocast.values()), None),
         )
 
     @contextmanager

@@ -78,10 +78,7 @@ class Responder:
         )
         incident = _noting(incident, evidence[lead].note)
         if verdict.action == "raise" and self._settings.action != "raise":
-            dirty_data, n_rows = self._is_dirty_data(diagnosis), self._replay.n_rows
-            incident = _noting(
-                incident, advice.for_ended_fit(diagnosis, dirty_data, n_rows, self._recovery is not None)
-            )
+            incident = _noting(incident, self._advice(diagnosis))
         own = evidence[self._ranks.own]
         if self._settings.save_dir is not None and (own.diagnosis or (own.note and lead == self._ranks.own)):
             incident = _noting(incident, self._save(replace(incident, diagnosis=own.diagnosis)))
@@ -96,6 +93,11 @@ class Responder:
             diagnosis, note = self._replay.diagnose(finding.trigger)
             return _Evidence(diagnosis is not None, diagnosis, note)
         return _Evidence(self._ranks.count > 1 and not rank_is_known and bool(self._replay.fails()))
+
+    def _advice(self, diagnosis: Diagnosis | None) -> str | None:
+        if self._is_dirty_data(diagnosis):
+            return advice.for_dirty_data(diagnosis, self._replay.n_rows)
+        return advice.for_divergence(self._learn) if self._recovery is None else None
 
     def _is_dirty_data(self, diagnosis: Diagnosis | None) -> bool:
         return self._policy.mostly_dirty and (diagnosis is None or diagnosis.phase in ("input", "target"))

@@ -7,7 +7,7 @@ import torch
 
 from fastnan.diagnosis import causes
 from fastnan.diagnosis.calls import Call, CallCatcher
-from fastnan.diagnosis.causes.evidence import Cause, Evidence
+from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence
 from fastnan.diagnosis.causes.stored import already_bad, outlying_rows, with_huge_values
 from fastnan.diagnosis.layout import Layout
 from fastnan.diagnosis.operators import UNINITIALISED
@@ -101,7 +101,7 @@ class Findings:
         with torch.no_grad(), as_plain_tensors():
             evidence = self._evidence(replace(call, site=site), birth) if call else None
             if evidence is None:
-                cause = causes.UNKNOWN
+                cause = UNKNOWN
             elif symptom == "huge_gradient":
                 cause = causes.explain_growth(evidence)
             else:

@@ -9,33 +9,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from fastnan.nested import map_tensors
+from fastnan.ranks import PARALLEL_WRAPPERS, bare
 from fastnan.snapshot import ModuleList, RandomState, Snapshot
 from fastnan.torch_internals import (
     COMPILED_CHILD,
     gradient_hooks,
     has_own_memory,
     parameter_slots,
-    uncompiled,
 )
-
-_PARALLEL = (DistributedDataParallel, nn.DataParallel)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model inside any DDP and `torch.compile` wrappers."""
-    inner = model.module if isinstance(model, _PARALLEL) else uncompiled(model)
-    return model if inner is model else unwrapped(inner)
 
 
 def module_paths(model: nn.Module, also: Sequence[nn.Module] = ()) -> dict[nn.Module, str]:
     """Give each module its path, as if nothing were wrapped. Further roots go by their class's name."""
     paths: dict[nn.Module, str] = {}
     for prefix, root in (("", model), *((type(other).__name__, other) for other in also)):
-        for path, module in unwrapped(root).named_modules(prefix=prefix):
+        for path, module in bare(root).named_modules(prefix=prefix):
             paths.setdefault(module, ".".join(part for part in path.split(".") if part != COMPILED_CHILD))
     return paths
 
@@ -70,7 +61,7 @@ class Isolation:
             for module in self._modules.names:
                 if isinstance(module, nn.SyncBatchNorm):
                     vars(module)["forward"] = partial(nn.BatchNorm1d.forward, module)
-                elif isinstance(module, _PARALLEL):
+                elif isinstance(module, PARALLEL_WRAPPERS):
                     vars(module)["forward"] = partial(_forward_alone, module)
             yield
 

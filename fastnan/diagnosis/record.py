@@ -93,20 +93,27 @@ class Diagnosis:
         return printable(f"{where} ({self.op})" if self.op else where)
 
     def __str__(self) -> str:
-        lines = [self._headline(), *_quoted(self.source), self.cause]
+        lines = [self.headline, *_quoted(self.source), self.cause]
         if self.operands and self.phase not in _STORED_NOUNS:
             lines.append(f"operands: {'; '.join(map(str, self.operands))}")
         for mention in self.mentions:
             lines += [f"{mention.label} {mention.location}", *_quoted(mention.source)]
-        samples = [_counted("row", self.rows)] if self.rows else []
-        samples += [f"({_counted('dataset item', self.items)})"] if self.items else []
-        columns = [_counted("column", self.columns)] if self.columns else []
-        lines.append(", ".join(filter(None, [" ".join(samples), *columns])))
+        lines.append(self.samples)
         if self.hint:
             lines.append(f"fix: {self.hint}" + (f"   [{self.rule}]" if self.rule else ""))
         return "\n".join(printable(line) for line in lines if line)
 
-    def _headline(self) -> str:
+    @property
+    def samples(self) -> str:
+        """The rows, items and columns in words; empty if none is at fault."""
+        rows = [_counted("row", self.rows)] if self.rows else []
+        rows += [f"({_counted('dataset item', self.items)})"] if self.items else []
+        columns = [_counted("column", self.columns)] if self.columns else []
+        return ", ".join(filter(None, [" ".join(rows), *columns]))
+
+    @property
+    def headline(self) -> str:
+        """Where the value was born, in one line."""
         if self.phase in _STORED_NOUNS:
             return f"born before this step, in the {_STORED_NOUNS[self.phase]}"
         parts = [f"born in the {self.phase} pass" + (f" of {self.op}" if self.op else "")]

@@ -8,10 +8,8 @@ from fastnan_lint.catalogue import Code
 
 from fastnan.diagnosis.calls import Call
 from fastnan.diagnosis.causes import backward, forward
-from fastnan.diagnosis.causes.evidence import Cause, Evidence, Rule, count
+from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence, Rule, count
 from fastnan.diagnosis.values import floats, is_finite, magnitude, non_finite
-
-UNKNOWN = Cause("it returned non-finite values, for a reason that fastnan does not know")
 
 
 def explain(evidence: Evidence, differentiated: Call | None) -> Cause:

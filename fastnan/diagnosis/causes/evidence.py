@@ -22,6 +22,9 @@ class Cause:
     is_overflow: bool = False
 
 
+UNKNOWN = Cause("it returned non-finite values, for a reason that fastnan does not know")
+
+
 @dataclass(frozen=True)
 class Evidence:
     """A call, and the elements of one of its outputs that need explaining."""

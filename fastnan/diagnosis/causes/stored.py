@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fastnan.diagnosis.causes.evidence import Cause
+from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause
 from fastnan.diagnosis.layout import Layout
 from fastnan.diagnosis.origins import Stored
 from fastnan.diagnosis.record import brief
@@ -67,6 +67,8 @@ def with_huge_values(cause: Cause, tensors: Iterable[Stored], layout: Layout) ->
     for size, stored in sorted(sizes, key=lambda pair: -pair[0]):
         if size >= _ABSURD or (size >= threshold and (stored.module or outlying_rows(stored, layout))):
             root = _too_large(stored, layout.side(stored.path))
+            if cause is UNKNOWN:
+                return replace(root, text=f"it returned non-finite values; {root.text}")
             hint = root.hint if cause.hint is None else f"{root.hint}; otherwise {cause.hint}"
             return replace(cause, text=f"{cause.text}; {root.text}", hint=hint)
     return cause

@@ -1,12 +1,14 @@
 """fastai's tabular and collaborative filtering applications."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.tabular.all import Categorify, FillMissing, Normalize, TabularDataLoaders, tabular_learner
 
-from fastnan import DropNanRows, NanGuard, NonFiniteError, find_nan_items
+from fastnan import DropNanRows, NanGuard, NonFiniteError, find_nan_items, load_incident
 from tests.runtime.learners import is_finite, silenced
 
 
@@ -47,6 +49,15 @@ def test_unfilled_missing_value(houses, caplog, monkeypatch):
     drop = DropNanRows()
     learn.fit(3, cbs=[drop, NanGuard("raise")])
     assert drop.dropped_items == [17]
+
+
+def test_incident_file_gives_the_same_diagnosis(houses, tmp_path):
+    houses.loc[17, "age"] = np.nan
+    learn, guard = house_learner(houses, [Categorify, Normalize]), NanGuard(diagnose=1, save_dir=tmp_path)
+    learn.fit(3, cbs=guard)
+    saved = load_incident(next(tmp_path.glob("*.pt")))
+    replayed = saved.replay(learn.model, lambda model, batch: learn.loss_func(model(*batch[:2]), batch[2]))
+    assert replace(replayed, mentions=()) == guard.incidents[0].diagnosis
 
 
 def test_constant_column_standardised_by_hand(houses):

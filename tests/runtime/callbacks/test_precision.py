@@ -7,7 +7,7 @@ from fastai.callback.core import Callback
 from fastai.callback.fp16 import ModelToHalf, NonNativeMixedPrecision
 from fastai.callback.training import GradientAccumulation, GradientClip
 
-from fastnan import NanGuard, NonFiniteError
+from fastnan import NanGuard, NonFiniteError, load_incident
 from tests.runtime.learners import (
     assert_identical,
     good_batch,
@@ -15,6 +15,7 @@ from tests.runtime.learners import (
     kinked_batch,
     kinked_loss,
     learner_on,
+    mlp,
     on,
     pattern,
     without_bad,
@@ -83,13 +84,18 @@ def test_lasting_gradient_failure_ends_the_fit():
         learn.fit(1, cbs=NanGuard())
 
 
-def test_replay_runs_under_the_fits_autocast():
+def test_replay_and_incident_file_run_under_the_fits_autocast(tmp_path):
     x, y = good_batch()
     x[5] = 1e5
-    guard = NanGuard()
+    guard = NanGuard(save_dir=tmp_path)
     learner_on([good_batch(), (x, y), good_batch()]).to_fp16().fit(1, cbs=guard)
     diagnosis = guard.incidents[0].diagnosis
     assert (diagnosis.module, diagnosis.rows) == ("0", (5,)) and "float16" in diagnosis.cause
+    saved = load_incident(next(tmp_path.glob("*.pt")))
+    assert (
+        saved.replay(mlp(), lambda model, batch: F.mse_loss(model(batch[0]), batch[1])).cause
+        == diagnosis.cause
+    )
 
 
 class OwnAutocast(Callback):

@@ -88,6 +88,21 @@ def test_scaling_composes_with_schedules_and_is_gone_afterwards(method, opt_func
     ]
 
 
+def test_rollback_keeps_training_mode():
+    learn, modes = learner_on(pattern("....")), []
+    learn.model.eval()
+    record = on("after_pred", lambda learn: modes.append(learn.model[1].training))
+    learn.fit(1, cbs=[NanGuard("rollback"), ruin_weights_at(2), record])
+    assert modes == [True] * 4
+
+
+def test_lazy_layers_roll_back_too():
+    model = nn.Sequential(*(nn.LazyLinear(1) for _ in range(5)))
+    guard = NanGuard("rollback")
+    learner_on(pattern("....."), model).fit(1, cbs=[guard, ruin_weights_at(2)])
+    assert len(guard.incidents) == 1 and is_finite(model)
+
+
 def test_scaling_does_not_compound_under_accumulation():
     learn, seen = learner_on(pattern("." * 12), cbs=GradientAccumulation(16)), []
     record = on("before_step", lambda learn: seen.append(learn.opt.hypers[0]["lr"]))
