@@ -85,6 +85,8 @@ def attribute_of(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
             return follow(run, value.ref.function, [base], {})
     elif value is None and isinstance(ref, Class):
         value = next((cls.members[name] for cls in ref.lineage() if name in cls.members), None)
+    elif isinstance(ref, Items) and name in ("values", "indices"):
+        value = member(run, ref, name == "indices")
     elif value is None and base.kind is not Kind.OTHER:
         value = _array_attribute(run, base, node)
     if value is None:

@@ -74,9 +74,9 @@ def _unpassed(run: Interpreter, function: Function, parameter: cst.Param) -> Val
     """Return what a parameter holds when its caller is not known."""
     name = parameter.name.value
     default = function.defaults.get(name, NONE)
-    # A number or True is what most callers get. None, False, inf and NaN only stand for "not given".
+    # A number or True is what most callers get. None, False and inf only stand for "not given".
     is_off = isinstance(parameter.default, cst.Name) and parameter.default.value == "False"
-    if default.ref not in (NONE.ref, NAN.ref) and not is_off and not default.infinite:
+    if default.ref is not NONE.ref and not is_off and not default.infinite:
         declared = conventions.declared(name, parameter.annotation)
         return run.unknown(declared if declared.is_array and not default.is_array else default)
     if function.name in _CONSTRUCTORS:
@@ -90,7 +90,8 @@ def _run_body(run: Interpreter, function: Function, passed: Mapping[str, Value])
     node = function.node
     for parameter in _parameters(node):
         name = parameter.name.value
-        run.bind(name, passed.get(name) or _unpassed(run, function, parameter))
+        value = passed.get(name) or _unpassed(run, function, parameter)
+        run.bind(name, run.unknown() if value.ref is NAN.ref else value)  # only this caller passes a NaN
     for rest in (node.params.star_arg, node.params.star_kwarg):
         if isinstance(rest, cst.Param):
             run.bind(rest.name.value, run.unknown())
@@ -157,7 +158,7 @@ def instance_attribute(run: Interpreter, instance: Value, of: Class, name: str) 
         if run.survey.function is not None:
             cls.readers.setdefault(name, []).append(run.survey.function)
         value = cls.attributes.get(name) or cls.members.get(name)
-        if value is None:
+        if value is None or (value.ref is NAN.ref and not name.isupper()):  # a NaN holds a place
             continue
         function = value.ref
         if isinstance(function, Function) and function.owner and "staticmethod" not in function.decorators:

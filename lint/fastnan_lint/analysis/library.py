@@ -152,6 +152,14 @@ def _hardtanh(run: Interpreter, step: Step) -> Value:
     return _from_table(run, step)
 
 
+def _ranked(run: Interpreter, step: Step) -> Value:
+    """The largest elements hold the peak of a softmax, so they keep its key."""
+    values = numbers_in(run, step.args[0], step)
+    if step.library != "torch" or "largest" in step.keywords:
+        return _pick(run, step)
+    return holding(Items([values, run.unknown(Value(Kind.TENSOR, NON_NEGATIVE, dtype="int"))]))
+
+
 def _positions(run: Interpreter, step: Step) -> Value:
     return run.unknown(Value(detached(run, step.args[0]).kind, NON_NEGATIVE, dtype="int"))
 
@@ -213,6 +221,7 @@ _SPECIAL: dict[str, Handler] = {
     "dim": lambda run, step: run.unknown(conventions.SIZE),
     "size": _size,
     "where": _where,
+    "topk": _ranked,
     "square": _square,
     "histogram": _histogram,
     "aminmax": _both_extremes,

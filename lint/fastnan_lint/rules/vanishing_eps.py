@@ -59,7 +59,9 @@ def _too_small(step: Step, action: str) -> Problem | None:
     guard = operand.made_by("add", "clamp", "maximum")
     if guard is None or operand.precision != "float32" or not 0 < operand.margin < _LEAST_FOR_ANY_DTYPE:
         return None
-    least = _LEAST_DIVISOR if step.name in DIVISIONS else _LEAST_NORMAL
+    # In `x / (x.sum() + eps)` the numerator vanishes along with the sum, so the eps is not squared.
+    own_total = step.args[0].key in {value.key for value in relations.ancestry(operand)}
+    least = _LEAST_NORMAL if step.name in LOGS or (position and own_total) else _LEAST_DIVISOR
     overflows = operand.margin < least and operand.grad and relations.gradient_flows(step)
     if not overflows and (operand.dtype is not None or not relations.on_arrays(step)):
         return None

@@ -34,6 +34,8 @@ x / (F.elu(y) + 1 + eps)
 x / torch.cosh(y.tanh())
 x / torch.exp(y.clamp(-5, 5))
 x / x.softmax(-1).sum(-1)
+top, _ = x.softmax(-1).topk(2); top / top.sum(-1)
+top = torch.topk(x.softmax(-1), 2).values; top / top.sum(-1)
 x / x.softmax(-1).max(-1).values
 x / (x.abs() + eps).sum()
 x / torch.ones_like(x).sum()
@@ -236,6 +238,13 @@ logits.masked_fill(torch.tril(torch.ones(4, 4)) == 0, -math.inf).softmax(-1)
 (logits + torch.full((4, 4), -math.inf).triu(1)).softmax(-1)
 torch.nan_to_num(logits.masked_fill(mask, -math.inf).softmax(-1))
 x != x
+def larger(a, b):
+    return b if math.isnan(a) or b > a else a
+|larger(math.nan, y)
+class A:
+    best: float = math.nan
+    def improves(self, loss, floor=math.nan):
+        return loss < self.best and floor == 0
 kept = [v for v in x if v > 0]; np.mean(kept) if kept else 0
 kept = [v for v in x if v > 0]; np.mean(kept) if len(kept) > 0 else 0
 x[mask].mean(1)
@@ -308,6 +317,7 @@ x / (cfg.high - cfg.low)
 x / torch.exp(y)
 x * torch.exp(0.5 * y)
 (x - y) / p
+x / (x.sum() + 1e-20)
 (2 * (p * y).sum() + 1) / (p.sum() + y.sum() + 1)
 torch.log(1 - p + eps)
 torch.log(p / (1 - p + eps) + eps)
