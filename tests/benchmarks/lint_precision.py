@@ -27,7 +27,9 @@ def findings():
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if run.returncode not in (0, 1):
             sys.exit(run.stderr)
-        found += [(f"{package}/{f['path']}", f["line"], f["column"], f["code"]) for f in json.loads(run.stdout)]
+        found += [
+            (f"{package}/{f['path']}", f["line"], f["column"], f["code"]) for f in json.loads(run.stdout)
+        ]
     return sorted(found)
 
 
