@@ -19,6 +19,7 @@ _MIRRORED = {"gt": "lt", "ge": "le", "lt": "gt", "le": "ge", "eq": "eq", "ne": "
 # These are not 0 only if some element of their operand is not.
 TOTALS = frozenset({"sum", "mean", "norm", "amax", "count_nonzero"})
 _DEEPEST = 6
+_WIDEST_PART = 4  # a longer `and` or `or` is read only near the top of a condition, which bounds the work
 
 Found = Iterator[tuple[int, Interval]]
 
@@ -61,7 +62,7 @@ def _implied(condition: Value, truth: bool, state: State, depth: int) -> Found:
     if truth and condition.kind is not Kind.OTHER:
         yield from _bounded(condition, NONZERO, state, depth)
     step = condition.step
-    if step is None or not depth:
+    if step is None or not depth or (len(step.args) > _WIDEST_PART and depth < _DEEPEST - 1):
         return
     if step.name == "not":
         yield from _implied(step.args[0], not truth, state, depth - 1)

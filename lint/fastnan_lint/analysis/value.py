@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from math import isinf, isnan
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fastnan_lint.analysis.scope import Scope
 
 EPS_LIMIT = 1e-3  # the largest number that still reads as an eps
+_DEEPEST_TUPLE = 2
 _LONGEST_TUPLE = 16  # longer ones are joined as a whole, not member by member
 
 
@@ -174,7 +175,7 @@ def number(literal: float, node: cst.CSTNode) -> Value:
     return Value(Kind.SCALAR, exactly(literal), source=Source.FIXED, infinite=infinite)
 
 
-def join(a: Value, b: Value) -> Value:
+def join(a: Value, b: Value, nesting: int = 0) -> Value:
     """Return a value that covers both. None gives way, since arithmetic on it would raise."""
     if a is b or b.ref is NONE.ref:
         return a
@@ -201,16 +202,17 @@ def join(a: Value, b: Value) -> Value:
         a.selection if a.selection == b.selection else 0,
         a.part_of if a.part_of == b.part_of else 0,
         a.step if a.step is b.step else None,
-        a.ref if a.ref == b.ref else _join_items(a.ref, b.ref),
+        a.ref if a.ref == b.ref else _join_items(a.ref, b.ref, nesting + 1),
     )
 
 
-def _join_items(a: object, b: object) -> Items | None:
-    if not isinstance(a, Items) or not isinstance(b, Items):
+def _join_items(a: object, b: object, nesting: int) -> Items | None:
+    if not isinstance(a, Items) or not isinstance(b, Items) or nesting > _DEEPEST_TUPLE:
         return None
+    join_members = partial(join, nesting=nesting)
     if len(a.values) == len(b.values) <= _LONGEST_TUPLE and a.repeated == b.repeated:
-        return Items(list(map(join, a.values, b.values)), a.repeated)
-    return Items([reduce(join, [items.any_one for items in (a, b) if items.values])], repeated=True)
+        return Items(list(map(join_members, a.values, b.values)), a.repeated)
+    return Items([reduce(join_members, [items.any_one for items in (a, b) if items.values])], repeated=True)
 
 
 def _needs_no_guard(value: Value) -> bool:

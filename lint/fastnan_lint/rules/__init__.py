@@ -32,10 +32,10 @@ BY_PRECEDENCE = (
     misplaced_eps,
     log_of_softmax,
     inf_times_mask,
+    unguarded_sqrt,  # before log and division: an eps inside the root guards those too
+    unguarded_power,
     unguarded_log,
     unguarded_division,
-    unguarded_sqrt,
-    unguarded_power,
     inverse_trig_domain,
     float16_overflow,
     std_of_one,

@@ -137,6 +137,14 @@ def nested_loops(n):
     return "".join(f"{'    ' * i}for _ in y:\n" for i in range(n)) + f"{'    ' * n}x = {FAULT}"
 
 
+def nested_tuples(n):
+    return "a = x, x\nb = y, y\n" + "a = a, a\nb = b, b\n" * n + f"a if y else b\n{FAULT}"
+
+
+def nested_conditions(n):
+    return "c = y\n" + f"c = {' or '.join('c' * 30)}\n" * n + f"if not c:\n    {FAULT}"
+
+
 def work(body):
     """Return the findings' codes and the number of Python calls that it took to get them."""
     indented = "".join(f"    {line}\n" for line in body.splitlines())
@@ -163,7 +171,7 @@ def test_ten_times_the_code_is_ten_times_the_work(program):
     assert large < 11 * small
 
 
-@pytest.mark.parametrize("program", [doubling_calls, nested_loops])
+@pytest.mark.parametrize("program", [doubling_calls, nested_loops, nested_tuples, nested_conditions])
 def test_nesting_does_not_multiply_the_work(program):
     (few, small), (many, large) = work(program(10)), work(program(20))
     assert few == many == ["NAN002"]

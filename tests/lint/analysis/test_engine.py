@@ -81,7 +81,7 @@ def test_a_hazard_tells_a_fix_what_it_needs():
 
 def test_one_fault_gives_one_finding():
     assert codes("n = x.norm(); x / n + y / n") == ["NAN002"]
-    assert codes("x / x.pow(2).sum().sqrt()") == ["NAN002"]
+    assert codes("x / x.pow(2).sum().sqrt()") == ["NAN004"]
     assert codes("def unit(v):\n    return v / v.norm()\nunit(x), unit(y)") == ["NAN002"]
     assert codes("for _ in range(3):\n    for _ in range(3):\n        x = x / x.sum()") == ["NAN002"]
     assert codes("e = x.exp()\ne / e.sum()", strict=True) == ["NAN007"]
