@@ -32,7 +32,7 @@ bench: install
 	  $(BIN)/python -m tests.benchmarks.$$(basename $$script .py) || exit; done
 
 notebooks: install
-	$(BIN)/nbdev-test --n_workers 2
+	$(BIN)/nbdev-test --n-workers 2
 
 # Without Quarto, nbdev would try to install it with sudo.
 docs: install

@@ -35,8 +35,9 @@ class Sighting:
 
     def __str__(self) -> str:
         what = "output" if self.phase == "forward" else "gradient"
+        source = f"module {self.module}" if self.module else "the model"
         text = (
-            f"non-finite {what} from {self.module or 'the model'}: "
+            f"non-finite {what} from {source}: "
             f"{self.nan_count} NaN and {self.inf_count} inf in shape {self.shape}"
         )
         if self.input_range is not None:

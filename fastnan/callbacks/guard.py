@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 from fastai.learner import Learner
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
 from fastnan.callbacks.base import TrainingCallback
 from fastnan.callbacks.fastai_internals import is_inferring
@@ -88,14 +88,14 @@ class NanGuard(TrainingCallback):
     def plot(
         self,
         figsize: tuple[float, float] = (8, 4.5),  # In inches
-    ) -> Figure:
-        """Draw loss and gradient norm over this guard's fits, with skips and rollbacks marked."""
+    ) -> Axes:
+        """Draw loss and gradient norm by batch, marking skips and rollbacks. Returns the loss's axes."""
         return plot_curve(self._guard_state.history.curve, figsize)
 
     def show_items(
         self,
         max_n: int = 9,  # How many samples at most
-        **kwargs: Any,  # For `show_batch`
+        **kwargs: Any,
     ) -> None:
         """Show the latest samples at fault through `show_batch`; if none is known, the last bad batch."""
         samples = self._guard_state.history.samples

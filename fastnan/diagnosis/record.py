@@ -118,7 +118,8 @@ class Diagnosis:
             return f"born before this step, in the {_STORED_NOUNS[self.phase]}"
         parts = [f"born in the {self.phase} pass" + (f" of {self.op}" if self.op else "")]
         parts += [self.location] if self.location else []
-        parts += [f"in {self.module}"] if self.module else []
+        if self.module:  # a bare number, from a Sequential, would not read as a name
+            parts.append(f"in module {self.module}" if self.module[0].isdigit() else f"in {self.module}")
         return ", ".join(parts)
 
 

@@ -4,7 +4,6 @@ import math
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fastnan.history import Curve
@@ -17,12 +16,11 @@ _MARKS = (
 _RANGE_FOR_LOG_SCALE = 100
 
 
-def plot_curve(curve: Curve, figsize: tuple[float, float]) -> Figure:
-    """Draw two panels that share the batch axis."""
+def plot_curve(curve: Curve, figsize: tuple[float, float]) -> Axes:
+    """Draw two panels that share the batch axis, and return the upper one."""
     figure, panels = plt.subplots(2, sharex=True, figsize=figsize, layout="constrained")
-    batches = [point.first_batch for point in curve.points]
-    _draw(panels[0], "loss", batches, [point.loss for point in curve.points])
-    _draw(panels[1], "gradient norm", batches, [point.grad_norm for point in curve.points])
+    _draw(panels[0], "loss", curve, [point.loss for point in curve.points])
+    _draw(panels[1], "gradient norm", curve, [point.grad_norm for point in curve.points])
     for label, actions, colour, style, height in _MARKS:
         if marked := [point.first_batch for point in curve.points if point.actions & actions]:
             for panel in panels:
@@ -36,13 +34,19 @@ def plot_curve(curve: Curve, figsize: tuple[float, float]) -> Figure:
     peaks = f" (the peak of every {curve.batches_per_point})" if curve.batches_per_point > 1 else ""
     panels[1].set_xlabel(f"batch{peaks}")
     panels[1].xaxis.set_major_locator(MaxNLocator(integer=True))
-    return figure
+    upper: Axes = panels[0]
+    return upper
 
 
-def _draw(panel: Axes, name: str, batches: list[int], values: list[float]) -> None:
-    drawn = [(batch, value) for batch, value in zip(batches, values, strict=True) if math.isfinite(value)]
-    heights = [value for _, value in drawn]
-    panel.plot([batch for batch, _ in drawn], heights, linewidth=1)
+def _draw(panel: Axes, name: str, curve: Curve, values: list[float]) -> None:
+    # The line bridges skipped batches, but the NaN at a rollback breaks it.
+    drawn = [
+        (point.first_batch, value)
+        for point, value in zip(curve.points, values, strict=True)
+        if math.isfinite(value) or "rollback" in point.actions
+    ]
+    panel.plot([batch for batch, _ in drawn], [value for _, value in drawn], linewidth=1)
+    heights = list(filter(math.isfinite, values))
     if heights and min(heights) >= 0 and max(heights) > _RANGE_FOR_LOG_SCALE * min(heights):
         panel.set_yscale("log", nonpositive="mask")
     panel.set_ylabel(name)

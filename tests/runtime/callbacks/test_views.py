@@ -72,14 +72,16 @@ def test_plot_shows_true_values_and_marks(cpu_amp):
     learner_on(pattern(".x....")).to_fp16(init_scale=16.0).fit(
         1, cbs=[guard, on("after_backward", record), ruin]
     )
-    for panel, values in zip(guard.plot().axes, zip(*seen, strict=True), strict=True):
-        assert list(panel.lines[0].get_xdata()) == [0, 2, 3, 5]
-        assert list(panel.lines[0].get_ydata()) == pytest.approx(values, rel=1e-5)
+    for panel, values in zip(guard.plot().figure.axes, zip(*seen, strict=True), strict=True):
+        assert list(panel.lines[0].get_xdata()) == [0, 2, 3, 4, 5]
+        assert list(panel.lines[0].get_ydata()) == pytest.approx(
+            [*values[:3], NAN, values[3]], rel=1e-5, nan_ok=True
+        )
         marks = {
             lines.get_label(): [part[0, 0] for part in lines.get_segments()] for lines in panel.collections
         }
         assert marks == {"skipped": [1], "rolled back": [4]}
-    assert all(map(math.isfinite, NanGuard().plot().axes[0].get_ylim()))
+    assert all(map(math.isfinite, NanGuard().plot().get_ylim()))
     plt.close("all")
 
 
