@@ -10,8 +10,8 @@ from fastnan_lint.analysis import conventions
 from fastnan_lint.analysis.applying import apply, some_of, where_it
 from fastnan_lint.analysis.functions import follow, instance_attribute
 from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import NON_NEGATIVE, between
-from fastnan_lint.analysis.narrowing import size_key
+from fastnan_lint.analysis.interval import AT_LEAST_ONE, NON_NEGATIVE, between, exactly
+from fastnan_lint.analysis.narrowing import nonzero_count_key, size_key
 from fastnan_lint.analysis.objects import Class, Imported, Instance, Method, holding
 from fastnan_lint.analysis.precision import FLOAT16_MAX, FLOAT32_MAX
 from fastnan_lint.analysis.value import (
@@ -33,6 +33,8 @@ _CONSTANTS = {"pi": math.pi, "e": math.e, "tau": math.tau, "nan": math.nan, "inf
 _CONSTANTS |= {"infty": math.inf, "infinity": math.inf, "ninf": -math.inf, "pinf": math.inf}
 _DTYPE_LIMITS = {
     "finfo.max": scalar(between(FLOAT16_MAX, FLOAT32_MAX)),
+    "finfo32.max": scalar(exactly(FLOAT32_MAX)),
+    "finfo32.min": scalar(exactly(-FLOAT32_MAX)),
     "finfo.min": scalar(between(-FLOAT32_MAX, -FLOAT16_MAX)),
 }
 _SAME_NUMBERS = frozenset({"T", "mT", "H", "mH", "values", "data"})
@@ -62,7 +64,7 @@ def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
     module, _, name = dotted.rpartition(".")
     if module in ("math", "numpy", "torch") and name.lower() in _CONSTANTS:
         return run.constant(_CONSTANTS[name.lower()], node)
-    if module == "finfo":
+    if module in ("finfo", "finfo32"):
         return run.unknown(_DTYPE_LIMITS.get(dotted, conventions.EPS))
     value = conventions.by_name(name) or conventions.SETTING
     run.literals[dotted] = value._replace(key=run.state.key(dotted), ref=Imported(dotted))
@@ -203,7 +205,10 @@ def selected(run: Interpreter, base: Value, mask: Value, node: cst.CSTNode) -> V
     base = as_array(run, base)
     run.record(Step("index", node, run.place, [base, mask]), base)
     kept = where_it(run, base, mask, True)._replace(selection=mask.key)
-    return some_of(run, kept, run.state.key("[]", base.key, mask.key))
+    key, occupied = run.state.key("[]", base.key, mask.key), mask.made_by("any")
+    if occupied is not None and occupied.args[0].key == base.key:  # `mask[mask.any(1)]` has no empty row
+        run.state.learn({nonzero_count_key(key, run.state): AT_LEAST_ONE})
+    return some_of(run, kept, key)
 
 
 def member(run: Interpreter, items: Items, position: float | None) -> Value:

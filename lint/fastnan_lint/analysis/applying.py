@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import NONZERO, UNIT, meet, whole_numbers
+from fastnan_lint.analysis.interval import AT_LEAST_ONE, NONZERO, UNIT, meet, whole_numbers
 from fastnan_lint.analysis.narrowing import OPPOSITE, TOTALS, facts_if, nonzero_count_key, size_key
 from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, TABLE
 from fastnan_lint.analysis.precision import round_number, round_range
@@ -39,6 +39,8 @@ def apply(run: Interpreter, step: Step) -> Value:
     else:
         keywords = [(name, value.key) for name, value in step.keywords.items()]
         result = result.numbered(state.key(step.name, *[value.key for value in step.args], *keywords))
+    if step.name == "eq" and _is_among(operands[1], operands[0]):
+        state.learn({nonzero_count_key(result.key, state): AT_LEAST_ONE})
     if result.grad and not run.frame.grad_enabled:
         result = result._replace(grad=False)
     if step.name in REDUCTIONS or step.name == "mse_loss":
@@ -48,6 +50,12 @@ def apply(run: Interpreter, step: Step) -> Value:
         if step.name in TOTALS and any(nonzero_count_key(x.key, state) in state.facts for x in tested):
             result = result.within(NONZERO)
     return run.record(step, state.refine(result))
+
+
+def _is_among(element: Value, whole: Value) -> bool:
+    """Tell that `whole == element` holds somewhere, as for `c in labels.unique()` or `x.max()`."""
+    extreme = element.made_by("amax", "amin")
+    return whole.key == (extreme.args[0].key if extreme else element.part_of)
 
 
 def detached(run: Interpreter, value: Value) -> Value:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fastnan_lint.analysis import conventions, spellings
-from fastnan_lint.analysis.access import selected, shape_of, size_of
+from fastnan_lint.analysis.access import as_array, mask_in, selected, shape_of, size_of
 from fastnan_lint.analysis.applying import apply, cast, detached, some_of
 from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE
+from fastnan_lint.analysis.interval import ANY, AT_LEAST_ONE, NON_NEGATIVE
 from fastnan_lint.analysis.objects import Imported, Layer, holding, members_of
 from fastnan_lint.analysis.operations import CREATIONS, TABLE
 from fastnan_lint.analysis.precision import DTYPES
+from fastnan_lint.analysis.python_builtins import BUILTINS
 from fastnan_lint.analysis.value import NAN, NONE, UNKNOWN, Items, Kind, Source, Step, Value
 
 Handler = Callable[[Interpreter, Step], Value]
@@ -37,6 +38,8 @@ def call_library(run: Interpreter, step: Step) -> Value | None:
         return None
     if name in _SPECIAL:
         return _SPECIAL[name](run, step)
+    if name in DTYPES and isinstance(step.args[0].ref, str):  # `np.float32("nan")`
+        return BUILTINS["float"](run, step)
     if name in DTYPES:
         return cast(run, step, DTYPES[name]) if name.islower() else _convert(run, step)
     return _from_table(run, step) if name in TABLE else None
@@ -166,7 +169,21 @@ def _positions(run: Interpreter, step: Step) -> Value:
 
 def _pick(run: Interpreter, step: Step) -> Value:
     key = run.state.key(step.name, *[value.key for value in (*step.args, *step.keywords.values())])
-    return some_of(run, numbers_in(run, step.args[0], step), key)
+    source = numbers_in(run, step.args[0], step)
+    if step.name == "index_select" and (mask := mask_in(step.args[-1])) is not None:
+        return selected(run, source, mask, step.node)
+    return some_of(run, as_array(run, source) if step.library else source, key)
+
+
+def _unique(run: Interpreter, step: Step) -> Value:
+    """What `unique` counts occurs at least once."""
+    values, extras = _pick(run, step), sum(name.startswith("return_") for name in step.keywords)
+    if not extras:
+        return values
+    results = [values, *(run.unknown(Value(values.kind, NON_NEGATIVE, dtype="int")) for _ in range(extras))]
+    if "return_counts" in step.keywords:
+        results[-1] = results[-1].within(AT_LEAST_ONE)
+    return holding(Items(results))
 
 
 def _masked_select(run: Interpreter, step: Step) -> Value:
@@ -187,6 +204,11 @@ def _sequential(run: Interpreter, step: Step) -> Value:
     return layers[-1] if layers and layers[-1].kind is Kind.OTHER else run.unknown()
 
 
+def _finfo(run: Interpreter, step: Step) -> Value:
+    is_wide = dtype_named(step.arg(0, "dtype")) in ("float32", "float64")
+    return holding(Imported("finfo32" if is_wide else "finfo"))
+
+
 def _note(run: Interpreter, step: Step) -> Value:
     """Keep a call that only configures something, for the rules that read its arguments."""
     if step.name != "detect_anomaly":
@@ -198,7 +220,7 @@ _WITHOUT_OPERAND: dict[str, Handler] = {
     "detect_anomaly": _note,
     "Parameter": _parameter,
     "Sequential": _sequential,
-    "finfo": lambda run, step: holding(Imported("finfo")),
+    "finfo": _finfo,
     "spacing": lambda run, step: run.unknown(conventions.EPS),
 }
 _SPECIAL: dict[str, Handler] = {
@@ -222,6 +244,7 @@ _SPECIAL: dict[str, Handler] = {
     "size": _size,
     "where": _where,
     "topk": _ranked,
+    "unique": _unique,
     "square": _square,
     "histogram": _histogram,
     "aminmax": _both_extremes,

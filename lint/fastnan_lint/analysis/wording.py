@@ -49,4 +49,6 @@ def _sketch(node: cst.BaseExpression, depth: int) -> str:
 
 def _grouped(node: cst.BaseExpression, depth: int) -> str:
     text = _sketch(node, depth - 1)
-    return f"({text})" if isinstance(node, cst.BinaryOperation | cst.UnaryOperation) else text
+    return (
+        f"({text})" if isinstance(node, cst.BinaryOperation | cst.UnaryOperation | cst.Comparison) else text
+    )

@@ -10,7 +10,7 @@ from fastnan_lint.rules.rule import Problem, rule
 @rule(
     Code.MASKED_SOFTMAX,
     "masked-softmax",
-    {"softmax", "log_softmax", "logsumexp"},
+    {"softmax", "log_softmax", "logsumexp", "mse_loss"},
     summary="Softmax of a row that may be all -inf",
     explanation="""
         If a mask hides a whole row, as padding does, its softmax is 0 / 0. A causal mask keeps the diagonal
@@ -34,7 +34,8 @@ def masked_softmax(step: Step) -> Problem | None:
     scores = step.args[0]
     if scores.infinite is None or relations.is_patched(step) or relations.selecting_mask(step):
         return None
-    what = f"{step.name} of {operand_text(step)} fails for a row that is masked throughout"
+    action = "loss" if step.name == "mse_loss" else step.name  # the table's name for every built-in loss
+    what = f"{action} of {operand_text(step)} fails for a row that is masked throughout"
     advice = "fill with torch.finfo(x.dtype).min"
     if scores.infinite.cause == "the log of a mask":
         return Problem(what, scores.infinite, advice)

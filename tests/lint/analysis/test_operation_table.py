@@ -35,6 +35,9 @@ ARGUMENTS = {
     **dict.fromkeys(spellings.words("zeros ones rand randn empty"), "(4,)"),
     "mse_loss": "a.sigmoid(), b.sigmoid()",
     "clamp": "a, b, c",
+    "lerp": "a, b, c",
+    "threshold": "a, 0.5, -2.0",
+    "pad": "a, (1, 1)",
     "where": "a > b, a, c",
     "masked_fill": "a, a < 0.5, 2.0",
     "einsum": "'ij,jk', a, b",
@@ -81,6 +84,10 @@ F.hardtanh(a)
 F.softplus(a, 0.1)
 F.elu(a, 3.0)
 a.square()
+F.pad(a, (1, 1), value=3.0)
+F.pad(a, (1, 1), mode="reflect")
+a.unique(return_counts=True)[1]
+a.topk(2).values
 a.cumprod(1)
 a.quantile(0.3)
 a[a > 0]

@@ -25,6 +25,7 @@ torch.log(1 - torch.tanh(x) ** 2)
 torch.log(torch.exp(-(x**2)).sum())
 torch.log(torch.rand_like(x))
 torch.logit(p)
+x.softmax(1).mean(0).log()
 torch.log1p(-p)
 torch.log(torch.tanh(x) + eps)
 def g(rate):
@@ -241,6 +242,7 @@ x.masked_fill(mask, -math.inf) - y.masked_fill(mask, -math.inf)
 """,
     Code.NAN_COMPARISON: """
 x == torch.nan
+x == np.float32("nan")
 x.sum() is np.nan
 np.nan in array
 x > math.nan
@@ -329,6 +331,7 @@ x.half().pow(2).sum()
 h = x.to(torch.float16); h * h
 x.half() @ y.half().T
 x.half().sum()
+x.half().masked_fill(mask, torch.finfo(torch.float32).min)
 x.half().norm()
 (mask.float() * -1e9).half()
 torch.full((2,), -1e9, dtype=torch.float16)
@@ -347,6 +350,7 @@ if mask.any():
 logits.masked_fill(mask == 0, -math.inf).softmax(-1)
 torch.where(mask, logits, -torch.inf).softmax(-1)
 logits.masked_fill(mask, -math.inf).logsumexp(-1)
+F.cross_entropy(logits.masked_fill(mask, -math.inf), target)
 logits.masked_fill_(mask, -np.inf); nn.Softmax(-1)(logits / 2)
 F.softmax(logits + torch.zeros_like(logits).masked_fill(mask, -math.inf), -1)
 torch.full_like(logits, -math.inf).masked_fill(mask, 0).add(logits).softmax(-1)
@@ -354,6 +358,7 @@ logits.masked_fill(logits < 0, -math.inf).softmax(-1)
 """,
     Code.EMPTY_MEAN: """
 x[mask].mean()
+x.index_select(0, (y > 0).nonzero().squeeze(1)).mean()
 x[:, mask].mean(1)
 np.mean([v for v in x if v > 0])
 F.cross_entropy(logits, target, ignore_index=0)

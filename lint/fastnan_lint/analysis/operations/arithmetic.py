@@ -50,7 +50,9 @@ def add(step: Step) -> Value:
 
 
 def _lifts_zeros_of(term: Value, other: Value) -> bool:
-    """Tell the second term of `n + (n == 0)` and of `n + (n == 0) * eps`."""
+    """Tell the second term of `n + (n == 0)`, of `n + (n == 0) * eps` and of `adjacency + eye`."""
+    if term.zero is not None and term.zero.cause == "eye":
+        return True
     product = term.made_by("mul")
     for factor in product.args if product else (term,):
         test = factor.made_by("eq", "le", "lt")

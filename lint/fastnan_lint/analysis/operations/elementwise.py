@@ -151,6 +151,13 @@ def distance(step: Step) -> Value:
     return derive(step, NON_NEGATIVE, step.args[:2], zero=found)._replace(selection=0, lost_eps=None)
 
 
+def hypot(step: Step) -> Value:
+    a, b = step.args[:2]
+    bounds = between(0, inf, zero=a.range.zero and b.range.zero)
+    margin = max(guard_size(a), guard_size(b))
+    return derive(step, bounds, (a, b), zero=None if margin else step.evidence("a norm"), margin=margin)
+
+
 def loss(step: Step) -> Value:
     result = derive(step, NON_NEGATIVE, step.args[:2], zero=step.evidence("a loss"))._replace(lost_eps=None)
     reduction = step.keywords.get("reduction")
@@ -233,6 +240,6 @@ OTHERS: dict[str, Transfer] = {
 }
 BINARY: dict[str, Transfer] = {
     "cdist": distance,
-    "hypot": distance,
+    "hypot": hypot,
     "atan2": lambda step: derive(step, between(-math.pi, math.pi), step.args[:2]),
 }

@@ -37,10 +37,17 @@ def has_a_peak(value: Value) -> bool:
     return shift is not None and shift.range.hi <= 0 and shift.made_by("sub", "log_softmax") is not None
 
 
+def _crosses_rows(step: Step) -> bool:
+    """Tell a reduction over the batch of a softmax over the classes: a column may hold no peak."""
+    softmax = step.args[0].made_by("softmax")
+    axes = [source.arg(1, "dim", "axis") for source in (step, softmax) if source is not None]
+    return [axis is not None and axis.range.constant == 0 for axis in axes] == [True, False]
+
+
 def _combining(combine: Callable[[Interval], Interval], cause: str) -> Transfer:
     def transfer(step: Step) -> Value:
         x = step.args[0]
-        if has_a_peak(x):
+        if has_a_peak(x) and not _crosses_rows(step):
             return _reduced(step, interval.meet(combine(x.range), POSITIVE) or POSITIVE, cause)
         product = x.made_by("mul")
         if step.name == "sum" and product is not None and all(map(is_unit_vector, product.args[:2])):

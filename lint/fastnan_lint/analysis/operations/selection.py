@@ -7,7 +7,7 @@ from collections.abc import Callable
 from math import inf
 
 from fastnan_lint.analysis import interval
-from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE, UNIT, exactly, hull
+from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE, UNIT, between, exactly, hull
 from fastnan_lint.analysis.operations.arithmetic import operands
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting, result_kind
 from fastnan_lint.analysis.value import Kind, Source, Step, Value, join
@@ -128,6 +128,27 @@ def nan_to_num(step: Step) -> Value:
     return derive(step, bounds, zero=x.zero, negative=x.negative, margin=margin)
 
 
+def threshold(step: Step) -> Value:
+    x, limit, fill = step.args[:3]
+    return chosen(step, x.within(between(limit.range.lo, inf, zero=limit.range.lo < 0)), fill)
+
+
+def pad(step: Step) -> Value:
+    x, fill = step.args[0], step.arg(3, "value", "constant_values")
+    mode = step.arg(2, "mode")
+    repeats = mode is not None and mode.ref in ("reflect", "replicate", "circular", "edge", "wrap")
+    bounds = x.range if repeats else hull(x.range, fill.range if fill else exactly(0))
+    margin = x.margin if repeats or (fill and guard_size(fill)) else 0.0
+    return derive(step, bounds, zero=x.zero, negative=x.negative, infinite=x.infinite, margin=margin)
+
+
+def lerp(step: Step) -> Value:
+    start, end, weight = step.args[:3]
+    rest = interval.add(exactly(1), interval.negate(weight.range))
+    bounds = interval.add(interval.multiply(start.range, rest), interval.multiply(end.range, weight.range))
+    return derive(step, bounds, step.args[:3], zero=start.zero and end.zero)
+
+
 def triangle(step: Step) -> Value:
     x = step.args[0]
     result = derive(step, hull(x.range, exactly(0)), zero=step.evidence(step.name), infinite=x.infinite)
@@ -155,10 +176,12 @@ BINARY: dict[str, Transfer] = {
     "maximum": lambda step: _at_least(step, *_limit_last(step)),
     "minimum": lambda step: _at_most(step, *_limit_last(step)),
 }
-# The interpreter has narrowed each choice to where the mask picks it.
+# For `where` and `masked_fill`, the interpreter has narrowed each choice to where the mask picks it.
 TERNARY: dict[str, Transfer] = {
     "where": lambda step: chosen(step, step.args[1], step.args[2]),
     "masked_fill": lambda step: chosen(step, step.args[0], step.args[2]),
+    "threshold": threshold,
+    "lerp": lerp,
     "setitem": lambda step: chosen(step, step.args[0], step.args[2]),
 }
 OTHERS: dict[str, Transfer] = {
@@ -166,6 +189,7 @@ OTHERS: dict[str, Transfer] = {
     "all": mask,
     "clamp": clamp,
     "nan_to_num": nan_to_num,
+    "pad": pad,
     "triu": triangle,
     "tril": triangle,
     "index_add": accumulated,
