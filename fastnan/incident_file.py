@@ -21,7 +21,7 @@ from fastnan.diagnosis.portable import pack, unpack
 from fastnan.diagnosis.replay import Step
 from fastnan.incident import Damage, Incident
 from fastnan.nested import tensors_in
-from fastnan.snapshot import RandomState
+from fastnan.randomness import RandomState
 
 FORMAT = "fastnan incident"
 VERSION = 1

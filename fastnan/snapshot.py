@@ -1,13 +1,9 @@
-"""Save and restore what a batch touches: buffers, attributes and the random streams."""
+"""Save and restore what a batch touches: buffers and attributes."""
 
-import random
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -21,17 +17,46 @@ _MAX_DEPTH = 3
 _STATEFUL = (Tensor, list, tuple, dict, deque)
 
 
+class Bindings:
+    """Which tensor each buffer's name is bound to."""
+
+    def __init__(self, names: dict[nn.Module, str], unbuilt: list[nn.Module]) -> None:
+        self.unbuilt = unbuilt
+        # A lazy module cannot go back to being unbuilt, so it is left out.
+        self.slots = {module: dict(buffer_slots(module).items()) for module in names if module not in unbuilt}
+        named = [
+            (f"{names[module]}.{name}".lstrip("."), buffer)
+            for module, slots in self.slots.items()
+            for name, buffer in slots.items()
+            if buffer is not None and _can_copy(buffer)
+        ]
+        self.tensors = [buffer for _, buffer in named]
+        self.floats = {name: b for name, b in named if b.is_floating_point() or b.is_complex()}
+
+
 class ModuleList:
     """The modules under some roots, listed once because walking them on every batch is slow."""
 
     def __init__(self, *roots: nn.Module) -> None:
         self.names: dict[nn.Module, str] = {}
         for root in roots:
-            for name, module in root.named_modules():
+            for name, module in root.named_modules(prefix=type(root).__name__ if self.names else ""):
                 self.names.setdefault(module, name)
-        self.lazy = [module for module in self.names if _is_unbuilt(module)]
         # torch's own layers keep their state in buffers, so only the others need searching.
         self.custom = [module for module in self.names if not type(module).__module__.startswith("torch.")]
+        self._slots = [buffer_slots(module) for module in self.names]
+        self._bindings = Bindings(self.names, list(filter(_is_unbuilt, self.names)))
+        self._identities = self._identify()
+
+    def bindings(self) -> Bindings:
+        """The buffers as they are bound now. Most steps rebind none, and reuse the last answer."""
+        if (identities := self._identify()) != self._identities or self._bindings.unbuilt:
+            self._bindings = Bindings(self.names, list(filter(_is_unbuilt, self._bindings.unbuilt)))
+            self._identities = identities
+        return self._bindings
+
+    def _identify(self) -> list[int]:
+        return [id(buffer) for slots in self._slots for buffer in slots.values()]
 
 
 def _is_unbuilt(module: nn.Module) -> bool:
@@ -48,11 +73,10 @@ class Attributes:
         self._containers: list[tuple[Any, Any]] = [(vars(owner), vars(owner).copy()) for owner in shallow]
         self._lengths: list[tuple[list[Any], int]] = []
         self._values: dict[int, tuple[Tensor, Tensor]] = {}
-        with torch.no_grad(), as_plain_tensors():
-            for owner in deep:
-                for value in own_attributes(owner).values():
-                    if isinstance(value, _STATEFUL):
-                        self._keep(value, _MAX_DEPTH)
+        for owner in deep:
+            for value in own_attributes(owner).values():
+                if isinstance(value, _STATEFUL):
+                    self._keep(value, _MAX_DEPTH)
 
     def _keep(self, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
@@ -81,14 +105,18 @@ class Attributes:
             _write_back(tensor, saved)
 
 
+def rebind(table: MutableMapping[Any, Any], saved: Mapping[Any, Any]) -> None:
+    """Make a table as it was. Only what changed is written, since some tables are read-only."""
+    for key in set(table.keys()) - saved.keys():
+        del table[key]
+    for key, value in saved.items():
+        if key not in table or table[key] is not value:
+            table[key] = value
+
+
 def _refill(container: Any, contents: Any) -> None:
-    # Only what changed is written, since some containers are read-only.
     if isinstance(container, dict):
-        for key in container.keys() - contents.keys():
-            del container[key]
-        for key, value in contents.items():
-            if key not in container or container[key] is not value:
-                container[key] = value
+        rebind(container, contents)
     elif list(map(id, container)) != list(map(id, contents)):
         container.clear()
         container.extend(contents)
@@ -99,6 +127,8 @@ def _can_copy(tensor: Tensor) -> bool:
 
 
 def _copy(tensor: Tensor, device: str | None) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     return tensor.clone() if device is None else tensor.to(device, copy=True)
 
 
@@ -111,8 +141,7 @@ def _write_back(tensor: Tensor, saved: Tensor) -> None:
             tensor.data.copy_(saved)
 
 
-@dataclass(frozen=True)
-class BufferChange:
+class BufferChange(NamedTuple):
     """A buffer now, and its value when the snapshot was taken."""
 
     name: str
@@ -124,79 +153,22 @@ class Snapshot:
     """The state that a forward pass can change, other than parameters."""
 
     def __init__(self, modules: ModuleList, device: str | None = None) -> None:
-        self._modules = modules
-        self._unbuilt = [module for module in modules.lazy if _is_unbuilt(module)]
-        # A lazy module cannot go back to being unbuilt.
-        built = [m for m in modules.names if m not in self._unbuilt] if self._unbuilt else modules.names
-        self._attributes = Attributes(built, modules.custom, device)
-        self._slots = [(module, dict(buffer_slots(module).items())) for module in built]
-        with torch.no_grad(), as_plain_tensors():
-            self._values = {
-                id(buffer): _copy(buffer, device)
-                for _, slots in self._slots
-                for buffer in slots.values()
-                if buffer is not None and _can_copy(buffer)
-            }
+        self._modules, self._bindings = modules, modules.bindings()
+        self._attributes = Attributes(self._bindings.slots, modules.custom, device)
+        self._values = {id(buffer): _copy(buffer, device) for buffer in self._bindings.tensors}
 
     def restore(self) -> None:
         """Put everything back, in value and in binding. May be called many times."""
         self._attributes.restore()
-        for module, saved in self._slots:
-            slots = buffer_slots(module)
-            for name in set(slots.keys()) - saved.keys():
-                del slots[name]
-            for name, buffer in saved.items():
-                if name not in slots or slots[name] is not buffer:
-                    slots[name] = buffer
-                if buffer is not None and id(buffer) in self._values:
-                    _write_back(buffer, self._values[id(buffer)])
-        for module in self._unbuilt:
+        for module, saved in self._bindings.slots.items():
+            rebind(buffer_slots(module), saved)
+        for buffer in self._bindings.tensors:
+            _write_back(buffer, self._values[id(buffer)])
+        for module in self._bindings.unbuilt:
             if not _is_unbuilt(module) and callable(reset := getattr(module, "reset_running_stats", None)):
                 reset()
 
     def float_buffers(self) -> Iterator[BufferChange]:
         """Pair each floating-point buffer with its saved value."""
-        for module, saved in (*self._slots, *((module, {}) for module in self._unbuilt)):
-            for name, now in buffer_slots(module).items():
-                if now is not None and (now.is_floating_point() or now.is_complex()) and _can_copy(now):
-                    prefix = self._modules.names[module]
-                    before = self._values.get(id(saved.get(name)))
-                    yield BufferChange(f"{prefix}.{name}" if prefix else name, before, now)
-
-
-@dataclass(frozen=True)
-class RandomState:
-    """The state of torch's, Python's and NumPy's global generators."""
-
-    torch_cpu: Tensor
-    torch_devices: dict[str, Tensor]
-    python: tuple[Any, ...]
-    numpy: Any
-
-    @classmethod
-    def capture(cls, devices: Iterable[torch.device] = ()) -> Self:
-        """Read the generators, those of the given accelerators included."""
-        on_devices = {
-            str(device): torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
-        return cls(torch.get_rng_state(), on_devices, random.getstate(), np.random.get_state())
-
-    def restore(self) -> None:
-        """Rewind the generators."""
-        torch.set_rng_state(self.torch_cpu)
-        for name, state in self.torch_devices.items():
-            torch.get_device_module(name).set_rng_state(state, torch.device(name))
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-
-
-@contextmanager
-def random_state_kept(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """Leave the random streams where they were."""
-    state = RandomState.capture(devices)
-    try:
-        yield
-    finally:
-        state.restore()
+        for name, now in self._modules.bindings().floats.items():
+            yield BufferChange(name, self._values.get(id(self._bindings.floats.get(name))), now)

@@ -106,20 +106,19 @@ class StepWatch:
         finally:
             present.restore()
 
-    def read(self, losses: Losses, scale: Tensor | float, ranks: Ranks) -> Reading:
+    def read(self, losses: Losses, scale: Tensor, ranks: Ranks) -> Reading:
         """The fast pass: one host sync, and one collective under DDP."""
-        with torch.no_grad(), as_plain_tensors():
-            loss = losses.reported.sum()
-            others = [losses.differentiated.sum(), *(part.sum() for part in losses.components.values())]
-            buffers = []
-            for change in self._snapshot.float_buffers():
-                if change.name in self._masks:
-                    others.append(torch.where(_newly_nonfinite(change).any(), math.inf, 0.0))
-                else:
-                    buffers.append(change.now)
+        with as_plain_tensors():
+            loss, *others = map(_total, (losses.reported, losses.differentiated, *losses.components.values()))
+            buffers = self.modules.bindings().floats
+            if self._masks:
+                changes = (change for change in self._snapshot.float_buffers() if change.name in self._masks)
+                others += [torch.where(_newly_nonfinite(change).any(), math.inf, 0.0) for change in changes]
+                buffers = {name: buffer for name, buffer in buffers.items() if name not in self._masks}
             gradients = [gradient for p in self.parameters if (gradient := p.grad) is not None]
-            scale = scale if isinstance(scale, Tensor) else loss.new_full((), scale, dtype=torch.float32)
-            values = finite.stack_scalars([loss, scale, *others, *finite.norms(buffers + gradients)])
+            values = finite.stack_scalars(
+                [loss, scale, *others, *finite.norms([*buffers.values(), *gradients])]
+            )
             mean_loss, mean_scale, mean_rest, mean_squares = _fold(
                 values, len(values) - len(gradients), ranks
             )
@@ -179,13 +178,17 @@ class StepWatch:
         return {name for name, _ in finite.suspects(named)}
 
 
+def _total(loss: Tensor) -> Tensor:
+    return loss.detach().sum() if loss.ndim else loss.detach()
+
+
 def _fold(values: Tensor, first_gradient: int, ranks: Ranks) -> list[float]:
     """Reduce to the loss, the scale, the sum of the rest, and the gradients' sum of squares."""
     if ranks.count == 1:  # the host is quicker than six more small operations
         read = values.tolist()
         return [read[0], read[1], sum(read[2:first_gradient]), sum(x * x for x in read[first_gradient:])]
     # The ranks may hold different numbers of tensors, so they fold before they meet.
-    values = values.float()
+    values = values.detach().float()
     rest, squares = values[2:first_gradient].sum(), values[first_gradient:].square().sum()
     return ranks.mean(torch.stack([values[0], values[1], rest, squares]))
 

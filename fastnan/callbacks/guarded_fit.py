@@ -27,7 +27,6 @@ from fastnan.ranks import Ranks
 from fastnan.refusal import refused_a_nan
 from fastnan.report import Reporter
 from fastnan.settings import Settings
-from fastnan.torch_internals import as_plain_tensors
 from fastnan.watch import Finding, Losses, Reading, StepWatch
 
 _ANOMALY_WARNING = (
@@ -133,17 +132,15 @@ class GuardedFit:
         parts = {} if self._settings.components is None else self._settings.components(learn)
         if not isinstance(parts, Mapping):
             raise TypeError(f"components must return a dict of named losses, not {type(parts).__name__}")
-        with torch.no_grad(), as_plain_tensors():
-            components = {str(name): torch.as_tensor(part).clone() for name, part in parts.items()}
-            # A copy, because loss scaling changes `loss_grad` in place.
-            self._losses = Losses(learn.loss, learn.loss_grad.clone(), components)
+        components = {str(name): torch.as_tensor(part).detach().clone() for name, part in parts.items()}
+        self._losses = Losses(learn.loss, learn.loss_grad, components)  # before loss scaling replaces it
 
     def after_backward(self) -> None:
         """Decide here, ahead of every `before_step`, so accumulation, scaler and clipping see no NaN."""
         losses, self._losses = self._losses, None
         if losses is None:
             return
-        reading = self._watch.read(losses, self._scaling.scale(losses.differentiated), self._ranks)
+        reading = self._watch.read(losses, self._scaling.scale(), self._ranks)
         findings = (
             self._ranks.gather(self._watch.look_closely(losses, reading.scale)) if reading.alarm else []
         )

@@ -21,13 +21,14 @@ class LossScaling:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.non_native = next(iter(find(learn, NonNativeMixedPrecision)), None)
         self.skips_overflow = self.scaler is not None or bool(self.non_native and self.non_native.dynamic)
+        self._one = torch.ones((), device=next(learn.model.parameters()).device)
 
-    def scale(self, loss: Tensor) -> Tensor | float:
+    def scale(self) -> Tensor:
         """The current scale, without a host sync."""
         if self.scaler is not None:
-            scale: Tensor = self.scaler.scale(torch.ones((), device=loss.device))
+            scale: Tensor = self.scaler.scale(self._one)
             return scale
-        return 1.0 if self.non_native is None else float(self.non_native.loss_scale)
+        return self._one if self.non_native is None else self._one * float(self.non_native.loss_scale)
 
 
 def leave_autocast(learn: Learner) -> None:

@@ -21,9 +21,10 @@ from fastnan.diagnosis.values import remade
 from fastnan.incident import Incident, Trigger
 from fastnan.incident_file import save_incident
 from fastnan.nested import batch_size, map_tensors, nonfinite_rows
+from fastnan.randomness import RandomRecorder, RandomState, random_state_kept
 from fastnan.ranks import bare
 from fastnan.settings import Settings
-from fastnan.snapshot import Attributes, RandomState, random_state_kept
+from fastnan.snapshot import Attributes
 from fastnan.torch_internals import as_plain_tensors
 
 
@@ -45,9 +46,11 @@ class BatchReplay:
 
     def __init__(self, learn: Learner, settings: Settings, devices: set[torch.device]) -> None:
         self._learn, self._settings, self._devices = learn, settings, devices
+        self._kinds = {device.type for device in devices}
         self._mixed = bool(find(learn, MixHandler))
         self._unmixed: tuple[Any, ...] = ()
         self._autocast: dict[str, torch.dtype] = {}
+        self._recorder = RandomRecorder()
         self._random_state: RandomState | None = None
         self.batch: tuple[Any, ...] = ()
         self.n_inputs = 0
@@ -61,9 +64,10 @@ class BatchReplay:
         """Keep the batch and the conditions that the model is about to see."""
         self.batch, self.n_inputs = self._keep_batch(), len(self._learn.xb)
         if self._settings.diagnose:
-            self._random_state = RandomState.capture(self._devices)
-            kinds = (device.type for device in self._devices)
-            self._autocast = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
+            self._random_state = self._recorder.capture(self._devices)
+            self._autocast = {
+                k: torch.get_autocast_dtype(k) for k in self._kinds if torch.is_autocast_enabled(k)
+            }
 
     def _keep_batch(self) -> tuple[Any, ...]:
         batch = (*self._learn.xb, *self._learn.yb)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastnan.callbacks import items
 from fastnan.nested import batch_size, nonfinite_rows, tensors_with_paths
-from fastnan.snapshot import random_state_kept
+from fastnan.randomness import random_state_kept
 
 Place = tuple[int | None, str, str | None, int, int]
 _COLUMNS = {

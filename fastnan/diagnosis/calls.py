@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastnan.diagnosis.operators import Operator, tensors_among
 from fastnan.diagnosis.sites import Site, SiteFinder
 from fastnan.diagnosis.values import dense
-from fastnan.snapshot import random_state_kept
+from fastnan.randomness import random_state_kept
 
 
 @dataclass

@@ -12,8 +12,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fastnan.nested import map_tensors
+from fastnan.randomness import RandomState
 from fastnan.ranks import PARALLEL_WRAPPERS, bare
-from fastnan.snapshot import ModuleList, RandomState, Snapshot
+from fastnan.snapshot import ModuleList, Snapshot, rebind
 from fastnan.torch_internals import (
     COMPILED_CHILD,
     gradient_hooks,
@@ -89,11 +90,7 @@ class Isolation:
         torch.clear_autocast_cache()
         self.snapshot.restore()
         for slots, saved in self._slots:
-            for name in set(slots.keys()) - saved.keys():
-                del slots[name]
-            for name, weight in saved.items():
-                if name not in slots or slots[name] is not weight:
-                    slots[name] = weight
+            rebind(slots, saved)
         for weight, data, grad, requires_grad in self._weights:
             weight.requires_grad = requires_grad
             if has_own_memory(weight):

@@ -40,7 +40,7 @@ def capture(model: nn.Module) -> State:
 
 def with_own_lazy_modules(model: nn.Module) -> nn.Module:
     """Return the model, or a copy if it has lazy modules, since building those cannot be undone."""
-    if not ModuleList(model).lazy:
+    if not ModuleList(model).bindings().unbuilt:
         return model
     # torch can copy an unbuilt parameter, but not an unbuilt buffer.
     buffers: list[Any] = [buffer for buffer in model.buffers() if is_lazy(buffer)]

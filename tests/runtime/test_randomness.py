@@ -1,0 +1,23 @@
+import random
+
+import numpy as np
+import torch
+
+from fastnan.randomness import RandomRecorder
+
+
+def draws():
+    return np.random.randn(), random.random(), torch.rand(1).item()
+
+
+def test_recorder_is_exact_whether_or_not_numpy_moved():
+    np.random.seed(0)
+    recorder = RandomRecorder()
+    # Normal draws come in pairs, so an odd count leaves a spare. 312 uniform ones go once round the state.
+    for move in (list, np.random.randn, list, np.random.randn, lambda: np.random.rand(312), list):
+        move()
+        state = recorder.capture([])
+        numpy_state, expected = np.random.get_state(), draws()
+        state.restore()
+        assert draws() == expected
+        np.random.set_state(numpy_state)
