@@ -35,7 +35,7 @@ def check_finite(
     raise_on_fail: bool = True,  # Raise `NonFiniteError` rather than return False
     max_reports: int = 3,  # Full reports for this context; later failures get one line
 ) -> bool:
-    """Return True if the loss and the gradients are finite and no parameter is NaN, with one host sync."""
+    """Return True if loss and gradients are finite, and no parameter without a gradient is NaN."""
     require_count("max_reports", max_reports, 0)
     losses, named = named_losses(loss), named_parameters(parameters)
     if not (problem := find_problem(losses, named)):
@@ -99,9 +99,13 @@ def named_parameters(parameters: Parameters | None) -> list[tuple[str, Tensor]]:
 
 
 def find_problem(losses: Mapping[str, Tensor], named: list[tuple[str, Tensor]]) -> str | None:
-    """Name what is non-finite. An infinite parameter may be a mask, so only NaN counts there."""
+    """Name what is non-finite.
+
+    Each parameter is read once: its gradient, which a NaN weight would have spoiled, or else its values.
+    An infinite value may be a mask, so only NaN counts there.
+    """
     gradients = [gradient for _, parameter in named if (gradient := parameter.grad) is not None]
-    tensors = [*losses.values(), *gradients, *(parameter for _, parameter in named)]
+    tensors = [*losses.values(), *gradients, *(parameter for _, parameter in named if parameter.grad is None)]
     if not tensors:
         return None
     with torch.no_grad(), as_plain_tensors():

@@ -52,7 +52,7 @@ class RandomRecorder:
 
     def capture(self, devices: Iterable[torch.device]) -> RandomState:
         """Read the generators."""
-        generator, memory = np.random.get_bit_generator(), None
+        generator, memory = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
         if type(generator) is np.random.MT19937:
             memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
         # A spare normal draw is kept outside that memory, and can be used up unseen.

@@ -20,6 +20,7 @@ def model():
 
 def test_healthy_check_has_one_sync_and_calls_nothing(model, caplog):
     model[0].bias.data[0] = -math.inf  # a mask
+    model[0].bias.grad = None
     with HostReads() as reads:
         assert check_finite({"a": torch.ones(()), "b": torch.ones(3)}, model, components=pytest.fail) is True
     assert reads.count == 1 and caplog.messages == []
@@ -55,7 +56,8 @@ def test_every_form_of_parameters(model, form, name, caplog):
     assert f"{name}: values 0 NaN, 0 inf; gradient 1 NaN, 1 inf" in caplog.text
 
 
-def test_nan_parameter(model):
+def test_nan_parameter_before_any_backward(model):
+    model.zero_grad()
     model[0].bias.data[0] = math.nan
     with pytest.raises(NonFiniteError, match=r"(?s)NaN parameter.*0\.bias: values 1 NaN"):
         check_finite(1.0, model)
