@@ -2,17 +2,13 @@
 
 import os
 import re
-import sys
 import time
 import warnings
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torchvision.models import resnet18
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from fastnan.diagnosis import diagnose, investigate
 from tests.runtime import cases
