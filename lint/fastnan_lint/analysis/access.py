@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 
 import libcst as cst
@@ -58,7 +59,10 @@ def read_name(run: Interpreter, node: cst.Name) -> Value:
 
 
 def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
-    """Return the value of a name from another file: a well-known constant, or else a setting."""
+    """Return the value of a name from another file: a well-known constant, or else a setting.
+
+    An undefined variable, as in a fragment of a notebook, is as unknown as a parameter.
+    """
     if dotted in run.literals:
         return run.state.refine(run.literals[dotted])
     module, _, name = dotted.rpartition(".")
@@ -66,7 +70,8 @@ def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
         return run.constant(_CONSTANTS[name.lower()], node)
     if module in ("finfo", "finfo32"):
         return run.unknown(_DTYPE_LIMITS.get(dotted, conventions.EPS))
-    value = conventions.by_name(name) or conventions.SETTING
+    is_variable = module == "builtins" and not hasattr(builtins, name) and not name[1:].isupper()
+    value = conventions.by_name(name) or (UNKNOWN if is_variable else conventions.SETTING)
     run.literals[dotted] = value._replace(key=run.state.key(dotted), ref=Imported(dotted))
     return run.literals[dotted]
 
@@ -129,6 +134,26 @@ def as_array(run: Interpreter, value: Value, kind: Kind | None = None) -> Value:
     return run.state.refine(value)
 
 
+def used_as_tensor(value: Value, node: cst.BaseExpression) -> Value:
+    """Take back the guess that `k` or `self.cluster_size` is a number, or that a global is a module."""
+    name = node.attr if isinstance(node, cst.Attribute) else node
+    if value.kind is Kind.UNKNOWN and isinstance(value.ref, Imported):
+        return value._replace(ref=None)
+    if value.kind is Kind.SCALAR and value.step is None and not value.is_eps and isinstance(name, cst.Name):
+        named = conventions.by_name(name.value)
+        if named is not None and named.range == value.range:
+            return (UNKNOWN if name is node else conventions.SETTING).numbered(value.key)
+    return value
+
+
+def is_undefined(value: Value) -> bool:
+    """Tell a global that this file neither binds nor imports by name, or an attribute of one."""
+    if not isinstance(value.ref, Imported):
+        return False
+    module, _, path = value.ref.dotted.partition(".")
+    return module == "builtins" and not hasattr(builtins, path)
+
+
 def size_of(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:
     if value.kind is not Kind.OTHER:
         return apply(run, Step("size", node, run.place, [value]))
@@ -177,7 +202,11 @@ def mask_in(index: Value) -> Value | None:
 
 
 def read_subscript(run: Interpreter, node: cst.Subscript) -> Value:
-    return element_of(run, run.evaluate(node.value), read_index(run, node), node)
+    base, index = run.evaluate(node.value), read_index(run, node)
+    is_pair = index.range.constant is not None  # as a kernel size is, in `k[0] * k[1]`
+    if not is_pair and isinstance(node.value, cst.Name) and conventions.is_initial(node.value.value):
+        base = used_as_tensor(base, node.value)
+    return element_of(run, base, index, node)
 
 
 def element_of(run: Interpreter, base: Value, index: Value, node: cst.CSTNode) -> Value:

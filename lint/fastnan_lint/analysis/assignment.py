@@ -12,7 +12,7 @@ from fastnan_lint.analysis.applying import apply, some_of
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import ANY
 from fastnan_lint.analysis.objects import Instance, holding
-from fastnan_lint.analysis.value import Items, Kind, Step, Value, join
+from fastnan_lint.analysis.value import Items, Kind, Source, Step, Value, join
 
 # A write to what these return is a write to their receiver.
 _VIEWS = frozenset({"detach", "view", "view_as", "squeeze", "unsqueeze", "t"})
@@ -24,6 +24,9 @@ def assign(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
     elif isinstance(target, cst.Attribute):
         if target.attr.value == "data":
             update(run, target.value, value)
+        elif target.attr.value == "requires_grad" and value.range.constant == 1:
+            if (tensor := run.evaluate(target.value)).is_array:
+                update(run, target.value, tensor._replace(grad=True, source=Source.DATA))
         else:
             store_attribute(run, run.evaluate(target.value), target.attr.value, value)
     elif isinstance(target, cst.Subscript):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import libcst as cst
 
 from fastnan_lint.analysis import conventions, spellings
-from fastnan_lint.analysis.access import as_array, attribute_of, shape_of
+from fastnan_lint.analysis.access import as_array, attribute_of, is_undefined, shape_of, used_as_tensor
 from fastnan_lint.analysis.assignment import append, store_attribute, update
 from fastnan_lint.analysis.functions import follow, instance_attribute
 from fastnan_lint.analysis.hazard import Library
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.library import KNOWN, call_library
 from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Layer, Method, holding
-from fastnan_lint.analysis.operations import CREATIONS, UNARY
+from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, UNARY
 from fastnan_lint.analysis.python_builtins import BUILTINS
 from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, UNKNOWN, Items, Kind, Source, Step, Value
 
@@ -34,6 +34,9 @@ _OPERAND_KEYWORDS = (
 _CONFIGURING_KEYWORDS = frozenset({"eps", "detect_anomaly"})
 # Strings, sets, dicts and regular expressions have these methods too.
 _COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "sort", "size", "to", "type"})
+_REDUCING = REDUCTIONS - {"size"}
+_ON_TENSORS = UNARY | _REDUCING | {"softmax"}  # torch refuses a number as their operand
+_SPREADS = frozenset({"norm", "std", "var"})
 _KIND_OF: dict[Library | None, Kind] = {"torch": Kind.TENSOR, "numpy": Kind.ARRAY}
 
 
@@ -44,6 +47,8 @@ def evaluate_call(run: Interpreter, node: cst.Call) -> Value:
         return _call(run, callee, _arguments(run, node))
     receiver, name = run.evaluate(func.value), func.attr.value
     step = _arguments(run, node)
+    if name in _SPREADS and not isinstance(receiver.ref, Imported):
+        receiver = _measured(receiver, func.value)
     if _is_array_method(run, receiver, name, step):
         return _call_method(run, receiver, func, step)
     if isinstance(receiver.ref, Items) and name in ("append", "extend") and step.args:
@@ -128,7 +133,7 @@ def _opaque(run: Interpreter, dotted: str, step: Step) -> Value:
         )
     if step.args and conventions.is_guard(name):
         return run.unknown(Value(grad=step.args[0].grad, margin=1.0, capped=True))
-    named = conventions.by_name(name)
+    named = None if conventions.is_initial(name) else conventions.by_name(name)
     return run.unknown(named if named is not None and named.kind is not Kind.OTHER else UNKNOWN)
 
 
@@ -141,8 +146,13 @@ def _of_library(result: Value, step: Step) -> Value:
 
 def _is_array_method(run: Interpreter, receiver: Value, spelling: str, step: Step) -> bool:
     name, in_place = spellings.canonical(spelling)
-    if receiver.kind is Kind.OTHER or isinstance(receiver.ref, Imported):
+    if receiver.kind is Kind.OTHER:
         return False
+    if isinstance(receiver.ref, Imported):
+        # It may be a module, but a module's function would be given its operand: `logits.softmax(-1)`.
+        is_method = spelling in spellings.TORCH_METHODS or name in REDUCTIONS or name in ("max", "min", "abs")
+        if not (is_method and is_undefined(receiver) and all(arg.kind is Kind.SCALAR for arg in step.args)):
+            return False
     if name not in KNOWN:
         return in_place
     if name in UNARY and (step.args or step.keywords or not (receiver.is_array or run.ambient)):
@@ -160,18 +170,16 @@ def _library_of(run: Interpreter, receiver: Value, spelling: str, step: Step) ->
     return None if spelling in _COMMON_METHODS else run.ambient or "torch"
 
 
-def _not_a_scalar(value: Value, node: cst.BaseExpression) -> Value:
-    """Take back the guess that a variable named `k` or `rate` is a number, once it is used as a tensor."""
-    if value.kind is Kind.SCALAR and value.step is None and not value.is_eps and isinstance(node, cst.Name):
-        named = conventions.by_name(node.value)
-        if named is not None and named.range == value.range:
-            return UNKNOWN.numbered(value.key)
+def _measured(value: Value, node: cst.BaseExpression) -> Value:
+    """What has a norm or a spread is data, though `ray_dir` reads as a folder and `eps` as a constant."""
+    if isinstance(node, cst.Name) and value.numbered(0) == conventions.by_name(node.value):
+        return UNKNOWN.numbered(value.key) if value.kind is Kind.OTHER or value.is_eps else value
     return value
 
 
 def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: Step) -> Value:
     spelling = func.attr.value
-    receiver = _not_a_scalar(receiver, func.value)
+    receiver = used_as_tensor(receiver, func.value)
     step.library = _library_of(run, receiver, spelling, step)
     if step.library is not None:
         receiver = as_array(run, receiver, _KIND_OF[step.library])
@@ -186,7 +194,8 @@ def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: S
         step.args = step.args[1:]
     result = _call_spelled(run, spelling, step)
     if result is None:
-        result = run.unknown(Value(receiver.kind, source=receiver.source, grad=receiver.grad))
+        source = max(arg.source for arg in step.args) if step.in_place else receiver.source
+        result = run.unknown(Value(receiver.kind, source=source, grad=receiver.grad))
         if step.in_place:
             update(run, func.value, result)
     return result
@@ -198,11 +207,13 @@ def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
         _take_operands_from_keywords(step, step.node)
     if spelling.startswith(("clamp_max", "clamp_min")) and "max" in step.keywords:
         step.name = "clamp"
-    if step.library == "torch" and step.operand_nodes and step.name in UNARY:
+    if step.library == "torch" and step.operand_nodes and step.name in _ON_TENSORS:
         step.args = [
-            as_array(run, _not_a_scalar(step.args[0], step.operand_nodes[0]), Kind.TENSOR),
+            as_array(run, used_as_tensor(step.args[0], step.operand_nodes[0]), Kind.TENSOR),
             *step.args[1:],
         ]
+    if step.operand_nodes and step.name in _REDUCING:
+        step.args = [_reduced_operand(step), *step.args[1:]]
     result = call_library(run, step)
     if result is not None and isinstance(step.node, cst.Call):
         if step.in_place and step.operand_nodes:
@@ -211,6 +222,14 @@ def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
             if arg.keyword is not None and arg.keyword.value == "out":
                 update(run, arg.value, result)
     return result
+
+
+def _reduced_operand(step: Step) -> Value:
+    """NumPy also reduces tuples of sizes, so only a name that says little is taken for an array."""
+    value, node = step.args[0], step.operand_nodes[0]
+    if isinstance(node, cst.Name) and conventions.is_initial(node.value) and step.name != "prod":
+        return used_as_tensor(value, node)
+    return _measured(value, node) if step.name in _SPREADS else value
 
 
 def _take_operands_from_keywords(step: Step, call: cst.Call) -> None:

@@ -22,7 +22,8 @@ _BY_NAME = [
     (re.compile(pattern, re.IGNORECASE), value)
     for pattern, value in [
         (r"(^|_)(eps|epsilon|tiny|small|jitter|smooth|fudge)\d*(_|$)", EPS),
-        (r"^(n|num|nb)_|^[ndk]$|^d_|(^|_)(size|dims?|len|steps|channels|classes|heads|bs)$", SIZE),
+        (r"^(n|num|nb)_|^[ndk]$|(^|_)(size|dims?|len|steps|channels|classes|heads|bs)$", SIZE),
+        (r"^d_(?!.*(real|fake|loss|logit|prob|pred|score))", SIZE),  # a width, unless of a discriminator
         (r"(^|_)(temp|temperature|tau|lr|rate)$", scalar(POSITIVE)),
         (r"(^|_)(cfg|config|args|opts?|options|hparams|hyp|settings|flags)$", SETTING),
         (r"(^|_)(path|dir|folder|root|filename|fname|dest|name)$", NOT_A_NUMBER),
@@ -61,6 +62,11 @@ _WRAPPERS = frozenset({"Optional", "Union", "Final", "list", "List", "tuple", "T
 def by_name(name: str) -> Value | None:
     """Return what a name such as `eps`, `num_heads` or `mask` conventionally holds."""
     return next((value for pattern, value in _BY_NAME if pattern.search(name)), None)
+
+
+def is_initial(name: str) -> bool:
+    """Tell `d`, `K` or `d_net`: a size if it is used as a number, but as often a dict, a key or a network."""
+    return len(name) == 1 or name[:2].lower() == "d_"
 
 
 @lru_cache(maxsize=4096)

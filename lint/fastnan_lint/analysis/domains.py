@@ -92,7 +92,11 @@ def _graded(operand: Value, position: int, value: str, evidence: Evidence | None
 
 
 def _at_zero(x: Value, position: int = 0) -> Breach | None:
-    return _graded(x, position, "0", x.zero) if x.range.zero and not x.margin else None
+    if not x.range.zero or x.margin:
+        return None
+    # Fresh zeros are mostly filled or added to, so they are evidence only while they are all that is there.
+    untouched = x.step.evidence("all zeros") if x.step and x.is_array and x.range.constant == 0 else None
+    return _graded(x, position, "0", x.zero or untouched)
 
 
 def _below_zero(x: Value) -> Breach | None:
@@ -108,6 +112,15 @@ def _below_zero(x: Value) -> Breach | None:
     return Breach(
         x, 0, "negative", signed, Grounds.UNKNOWN if signed.cause == "a difference" else Grounds.EVIDENCE
     )
+
+
+def _below_offset(x: Value) -> Breach | None:
+    """The 1 in `1 + trace` is no eps: it is part of a formula, and the other terms can outweigh it."""
+    if x.range.lo >= 0 or x.source is not Source.DATA or not x.made_by("add"):
+        return None
+    if any((term.range.constant or 0) >= 1 for term in relations.ancestry(x, through=("add",))):
+        return Breach(x, 0, "negative", None, Grounds.UNKNOWN)
+    return None
 
 
 def _best(*breaches: Breach | None) -> Breach | None:
@@ -147,7 +160,7 @@ def _of_power(step: Step) -> Breach | None:
     if exponent is None:
         return _of_variable_power(step)
     fractional = exponent % 1 != 0
-    negative = _below_zero(x) if fractional else None
+    negative = (_below_zero(x) or _below_offset(x)) if fractional else None
     if exponent < 0:
         return _best(_at_zero(x), negative)
     if (
@@ -216,7 +229,7 @@ def _of_inverse_trig(step: Step) -> Breach | None:
             x.range.magnitude == 1,
             "outside [-1, 1]",
         )
-    if x.source is Source.FIXED or (x.capped and step.name != "acosh"):
+    if (x.source is Source.FIXED and not x.made_by("literal")) or (x.capped and step.name != "acosh"):
         return None
     maker = _maker_of(x)
     if outside:

@@ -13,7 +13,7 @@ _SUMS = ("sum", "mean", "cumsum")
 
 def can_overflow(exp: Step) -> bool:
     x = exp.args[0]
-    if not exp.result.is_array or x.capped or x.source is Source.FIXED:
+    if not exp.result.is_array or x.capped or (x.source is Source.FIXED and not x.made_by("literal")):
         return False
     return (x.range.hi if exp.name.startswith("exp") else x.range.magnitude) > largest_exponent(x.precision)
 

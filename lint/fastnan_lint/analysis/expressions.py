@@ -67,6 +67,8 @@ def operate(
     name = OPERATORS.get(type(operator))
     if name is None:
         return run.unknown(Value(operands[0].kind, source=operands[0].source))
+    if name == "div" and operands[0].kind is Kind.OTHER and operands[0].ref is None and operands[1].zero:
+        operands = [run.unknown(), operands[1]]  # named like a path, as `ray_dir` is, but divided by a number
     for operand in operands:
         if operand.kind is Kind.OTHER:
             return _on_objects(run, name, operands)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+import libcst as cst
+
 from fastnan_lint.analysis import conventions, spellings
 from fastnan_lint.analysis.access import as_array, mask_in, selected, shape_of, size_of
 from fastnan_lint.analysis.applying import apply, cast, detached, some_of
@@ -72,8 +74,9 @@ def dtype_named(value: Value | None) -> str | None:
 
 
 def _typed(run: Interpreter, step: Step, result: Value) -> Value:
-    if "requires_grad" in step.keywords:
-        result = result._replace(grad=True)
+    trained = step.keywords.get("requires_grad")
+    if trained is not None and trained.range.constant != 0:
+        result = result._replace(grad=True, source=Source.DATA)
     dtype = dtype_named(step.keywords.get("dtype"))
     return cast(run, replace(step, args=[result], users=[]), dtype) if dtype else result
 
@@ -94,9 +97,29 @@ def _convert(run: Interpreter, step: Step) -> Value:
         return run.unknown(Value(kind, source=Source.SETTING))
     if value.kind is Kind.UNKNOWN and value.step is None and step.name in ("tensor", "new_tensor"):
         value = value._replace(source=Source.FIXED)  # mostly a config scalar on its way into a formula
+    elif step.operand_nodes and _is_literal(step.operand_nodes[-1 if step.name == "new_tensor" else 0]):
+        value = _written_out(run, step, value._replace(kind=kind))
     ref = value.ref if value.ref is NAN.ref else None
     keeps_grad = value.grad and step.name in ("as_tensor", "Variable")
     return _typed(run, step, value._replace(kind=kind, grad=keeps_grad, ref=ref))
+
+
+def _is_literal(node: cst.BaseExpression) -> bool:
+    """Tell a number, or nested lists of numbers."""
+    if isinstance(node, cst.List | cst.Tuple):
+        return all(_is_literal(element.value) for element in node.elements)
+    number = node.expression if isinstance(node, cst.UnaryOperation) else node
+    return isinstance(number, cst.Integer | cst.Float)
+
+
+def _written_out(run: Interpreter, step: Step, value: Value) -> Value:
+    """The zeros and negatives of a literal are evidence. Nothing but zeros is the same as `zeros`."""
+    if value.range.constant == 0:
+        return apply(run, replace(step, name="zeros", users=[]))
+    zero = step.evidence("a literal 0") if value.range.zero else None
+    negative = step.evidence("a negative literal") if value.range.lo < 0 else None
+    literal = replace(step, name="literal", args=(), users=[])
+    return run.record(literal, run.unknown(value._replace(zero=zero, negative=negative)))
 
 
 def _extreme(run: Interpreter, step: Step) -> Value:
@@ -238,7 +261,7 @@ _SPECIAL: dict[str, Handler] = {
     "numpy": lambda run, step: detached(run, step.args[0])._replace(kind=Kind.ARRAY),
     "detach": lambda run, step: detached(run, step.args[0]),
     **dict.fromkeys(["argmax", "argmin", "argsort"], _positions),
-    "requires_grad": lambda run, step: step.args[0]._replace(grad=True),
+    "requires_grad": lambda run, step: step.args[0]._replace(grad=True, source=Source.DATA),
     "shape": lambda run, step: shape_of(run, step.args[0], step.node),
     "dim": lambda run, step: run.unknown(conventions.SIZE),
     "size": _size,

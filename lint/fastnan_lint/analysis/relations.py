@@ -106,9 +106,14 @@ def is_patched(step: Step) -> bool:
 
 
 def eps_added_after(step: Step) -> Step | None:
-    """Return the step that adds an eps to this one's result, or clamps the result to one."""
-    for user in step.users[:_FARTHEST]:
-        if user.name in ("add", "clamp", "maximum"):
+    """Return the step that adds an eps to this one's result or the sum around it, or clamps it to one."""
+
+    def continues_sum(user: Step) -> bool:
+        return user.name in ("add", "sub") and user.place.statement is step.place.statement
+
+    for maker, user in downstream(step, continues_sum):
+        is_direct = maker is step and user.name in ("add", "clamp", "maximum")
+        if is_direct or (user.name == "add" and continues_sum(user)):
             others = (*user.args[:2], user.keywords.get("min"))
             if any(other is not None and other.is_eps for other in others):
                 return user

@@ -24,6 +24,7 @@ ALIASES = _aliases(
         "pow": "power float_power",
         "neg": "negative",
         "matmul": "mm bmm mv dot vdot inner vecdot",
+        "addmm": "addmv addbmm baddbmm",
         "abs": "absolute fabs",
         "sign": "sgn",
         "asin": "arcsin",

@@ -6,16 +6,17 @@ import libcst as cst
 
 from fastnan_lint.analysis import conventions
 from fastnan_lint.analysis.access import as_array, imported
-from fastnan_lint.analysis.assignment import assign
+from fastnan_lint.analysis.assignment import assign, update
 from fastnan_lint.analysis.control_flow import CONTROL_FLOW, switch_mode
 from fastnan_lint.analysis.expressions import operate
 from fastnan_lint.analysis.functions import define, define_class
 from fastnan_lint.analysis.interpreter import Executors, Interpreter
 from fastnan_lint.analysis.names import dotted_text, star_names
 from fastnan_lint.analysis.narrowing import facts_if
-from fastnan_lint.analysis.value import NONE, Kind
+from fastnan_lint.analysis.value import NONE, Kind, Source, Value
 
 _EXITS = ("exit", "quit", "sys.exit")
+_SHOWING = ("print", "display")
 
 
 def _expression(run: Interpreter, node: cst.Expr) -> bool:
@@ -26,6 +27,8 @@ def _expression(run: Interpreter, node: cst.Expr) -> bool:
     if not isinstance(expression, cst.Call):
         return True
     name = dotted_text(expression.func) or ""
+    if id(expression) not in run.steps and name not in _SHOWING:
+        _forget_zeros(run, expression)
     if name.endswith(("set_grad_enabled", "seterr")):
         switch_mode(run, expression)
     elif expression.args and _asserts(name):
@@ -33,6 +36,15 @@ def _expression(run: Interpreter, node: cst.Expr) -> bool:
         if condition is not None and condition.result.dtype == "bool":
             run.state.learn(facts_if(condition.result, True, run.state))
     return name not in _EXITS
+
+
+def _forget_zeros(run: Interpreter, call: cst.Call) -> None:
+    """A call that is made for its effect may fill the zeros that it is given, as `all_reduce` does."""
+    for arg in call.args:
+        if isinstance(arg.value, cst.Name) and run.frame.scope.owner_of(arg.value.value):
+            value = run.evaluate(arg.value)
+            if value.is_array and value.range.constant == 0:
+                update(run, arg.value, run.unknown(Value(value.kind, source=Source.SETTING, grad=value.grad)))
 
 
 def _asserts(function: str) -> bool:

@@ -4,6 +4,8 @@ from fastnan_lint.analysis.value import Step, Value
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, problem_from, rule
 
+_ROUNDING = frozenset({"floor", "ceil", "trunc", "round"})  # an eps before these settles ties
+
 
 @rule(
     Code.MISPLACED_EPS,
@@ -66,7 +68,7 @@ def _stray_eps(step: Step, breach: Breach) -> str | None:
 def _needs_eps(user: Step, total: Step) -> bool:
     if user.name == "div":  # after a root, the eps guards this division but not the root's slope
         return user.args[1].step is total and not any(x.made_by(*ROOTS) for x in total.args)
-    return user.name in LOGS | ROOTS
+    return user.name in LOGS | ROOTS | _ROUNDING
 
 
 def _adds_eps(value: Value) -> bool:

@@ -36,6 +36,7 @@ ARGUMENTS = {
     "mse_loss": "a.sigmoid(), b.sigmoid()",
     "clamp": "a, b, c",
     "lerp": "a, b, c",
+    "addmm": "a, b, c",
     "threshold": "a, 0.5, -2.0",
     "pad": "a, (1, 1)",
     "where": "a > b, a, c",
@@ -63,6 +64,10 @@ a ** (1 / 3)
 a / 3 - 0.1
 torch.add(a, b, alpha=-2)
 torch.sub(a, b, alpha=3)
+a.addmm(b, c, beta=0.5, alpha=-2)
+a.addmm(b, c, beta=-1, alpha=3)
+np.random.uniform(0.5, 2, 9)
+torch.tensor([[0.0, -1.0], [2.0, 3.0]])
 torch.div(a, b, rounding_mode="floor")
 a - a.max()
 a - a.min()

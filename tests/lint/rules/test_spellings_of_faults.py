@@ -55,6 +55,14 @@ class A(nn.Module):
         self.eps = eps
     def forward(self, x):
         return torch.log(x.abs() + self.eps)
+torch.zeros(3).log()
+torch.zeros(4).scatter_(0, target, 1).log()
+-torch.log(1 - cfg.D(x))
+def g(d_fake):
+    return -torch.log(1 - d_fake)
+def g(d):
+    return torch.log(d["p"])
+torch.floor(4 + torch.log2(x.abs()) + eps)
 """,
     Code.LOG_OF_SOFTMAX: """
 logits.softmax(-1).log()
@@ -76,6 +84,11 @@ class A(nn.Module):
 |class B(A):
     def forward(self, x):
         return self.probs(x).log()
+def g(d):
+    return torch.log(d["a"].softmax(1))
+torch.log(torch.softmax(undefined, 1))
+cfg.weights.softmax(0).log()
+torch.sigmoid(cfg.gate).log()
 """,
     Code.UNGUARDED_DIVISION: """
 x / x.sum()
@@ -148,6 +161,14 @@ def _ratio(a, b):
 n = x.norm()
 |def scaled(z):
     return z / n
+def g(ray_dir):
+    return ray_dir / ray_dir.norm(dim=-1)
+def g(light_dir):
+    return light_dir / np.linalg.norm(light_dir)
+def g(n):
+    return n / np.linalg.norm(n)
+def g(eps):
+    return eps / eps.norm(dim=1)
 """,
     Code.MISPLACED_EPS: """
 x / y.sum() + 1e-8
@@ -158,6 +179,8 @@ torch.log(1 - (p.sigmoid() + eps))
 torch.log(x.abs() - eps)
 x.pow(2).sum().sqrt().clamp(min=eps)
 x.pow(2).mean().rsqrt() + eps
+1 + x / x.sum() + eps
+x / x.sum() - 1 + eps
 """,
     Code.UNGUARDED_SQRT: """
 torch.sqrt(x.var(1))
@@ -184,6 +207,8 @@ parts = []
 |for row in x:
     parts.append(row.square().sum())
 |torch.stack(parts).sum().sqrt()
+d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(x, x.t(), beta=1, alpha=-2); d.sqrt()
+d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(1, -2, x, x.t()); d.sqrt()
 """,
     Code.UNGUARDED_POWER: """
 x.abs() ** 0.3
@@ -300,6 +325,7 @@ torch.reciprocal(x)
 x / (1 - p)
 torch.nan_to_num(x / x.sum())
 x.sum() / (len(x) - 1)
+x / cfg.cluster_size.unsqueeze(1)
 """,
     Code.UNGUARDED_SQRT: """
 torch.sqrt(x)
@@ -307,6 +333,7 @@ x.clamp(min=0).sqrt()
 torch.sqrt((x**2).mean() - x.mean() ** 2 + eps)
 F.relu(x).sqrt()
 torch.hypot(x, y)
+torch.sqrt(1 + x[0, 0] + x[1, 1] + x[2, 2])
 """,
     Code.UNGUARDED_POWER: """
 x ** 1.5

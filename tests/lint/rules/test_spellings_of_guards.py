@@ -342,6 +342,12 @@ torch.sqrt(p + eps)
 (1 - torch.exp(-F.cross_entropy(x, y))) ** 2
 1 / (1 + np.exp(-array))
 a, b = len(x), len(y); a / (a + b)
+v = torch.randn_like(x); v / v.std()
+v = torch.rand(3); v / v.sum()
+x / np.random.uniform(0.5, 2, 3)
+n = torch.zeros(3); torch.distributed.all_reduce(n); x / n
+def g(k, size):
+    return x / (k[0] * k[1]) / np.max(size)
 class A(nn.Module):
     def __init__(self, betas):
         self.kept = torch.cumprod(1 - betas, 0)

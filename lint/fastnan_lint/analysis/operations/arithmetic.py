@@ -113,6 +113,8 @@ def _padding(minuend: Value) -> float:
 
 def _can_cancel(a: Value, b: Value, bounds: Interval) -> bool:
     data = [side for side in (a, b) if side.source is Source.DATA]
+    if not data and (a.made_by("literal") or b.made_by("literal")):  # the ends of its range are elements
+        return 0 in (bounds.lo, bounds.hi) and (a.range.constant, b.range.constant) != (None, None)
     if len(data) != 1:
         # Arithmetic on values of unknown kind is mostly on Python numbers.
         return bool(data) and (a.is_array or b.is_array or not (a.step and b.step))
@@ -166,6 +168,8 @@ def neg(step: Step) -> Value:
 
 def _kept_margin(*factors: Value) -> float:
     """A product is guarded if each factor is guarded, trusted or never 0."""
+    if any(x.made_by("randn") for x in factors):  # noise has either sign, so adding it guards nothing
+        return 0.0
     if all(x.margin or not x.range.zero or guard_size(x) for x in factors):
         return min((x.margin for x in factors if x.margin), default=1.0)
     return 0.0
@@ -252,6 +256,22 @@ def matmul(step: Step) -> Value:
     return derive(step, bounds, (a, b), zero=zero)._replace(selection=0)
 
 
+def add_product(step: Step) -> Value:
+    """`addmm(x, a, b)` is `beta * x + alpha * a @ b`. Older code passes the two factors before `a`."""
+    if len(step.args) < 3:
+        return derive(step, ANY)
+    x, factors = step.args[0], step.args[1:-2]
+    product = matmul(replace(step, args=step.args[-2:]))
+    alpha = factors[-1] if factors else step.keywords.get("alpha")
+    beta = factors[0] if len(factors) > 1 else step.keywords.get("beta")
+    if beta is not None:
+        x = x._replace(range=interval.multiply(x.range, beta.range))
+    scaled = interval.multiply(product.range, alpha.range) if alpha else product.range
+    if alpha is not None and alpha.range.hi < 0:
+        return difference(step, x, product._replace(range=interval.negate(scaled)))
+    return add(replace(step, args=(x, product._replace(range=scaled)), keywords={}))
+
+
 def is_unit_vector(value: Value) -> bool:
     """Tell `F.normalize(x)` and `x / x.norm()`, with or without an eps."""
     quotient = value.made_by("div")
@@ -282,5 +302,5 @@ BINARY: dict[str, Transfer] = {
     "pow": power,
     "matmul": matmul,
 }
-OTHERS: dict[str, Transfer] = {"neg": neg}
+OTHERS: dict[str, Transfer] = {"neg": neg, "addmm": add_product}
 VARIADIC: dict[str, Transfer] = {"einsum": einsum}

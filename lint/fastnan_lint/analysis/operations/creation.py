@@ -45,21 +45,35 @@ def linspace(step: Step) -> Value:
     return _made(step, between(ends.lo, ends.hi, zero=ends.zero or ends.lo < 0), zero)
 
 
+def _is_sample_data(step: Step) -> bool:
+    """At the top of a script or notebook a draw stands in for data, which can be 0. Elsewhere it is noise."""
+    return step.place.scope.parent is None
+
+
 def rand(step: Step) -> Value:
+    if _is_sample_data(step):
+        return _made(step, between(0, _BELOW_ONE), step.evidence("rand"))._replace(source=Source.DATA)
     # A float64 draw is 0 too seldom to matter. A float32 one is 0 once in 17 million.
     if step.library == "numpy":
         return _made(step, between(0, _BELOW_ONE, zero=False))
     return _made(step, between(0, _BELOW_ONE), step.evidence("rand"))
 
 
+def randn(step: Step) -> Value:
+    bounds = ANY if _is_sample_data(step) else NONZERO
+    return _made(step, bounds)._replace(source=Source.DATA, negative=step.evidence("randn"))
+
+
 def uniform(step: Step) -> Value:
-    low, high = step.arg(1, "from", "a"), step.arg(2, "to", "b")
+    first = 0 if step.args and step.args[0].kind is Kind.SCALAR else 1  # a method has its receiver first
+    low, high = step.arg(first, "from", "a", "low"), step.arg(first + 1, "to", "b", "high")
     if low is None and high is None:
         return rand(step)
     lo, hi = low.range.lo if low else 0, high.range.hi if high else inf
-    return _made(
-        step, between(lo, max(lo, hi)), step.evidence("rand") if low and low.range.constant == 0 else None
-    )
+    from_zero = low is not None and low.range.constant == 0
+    if step.library == "numpy" and not _is_sample_data(step):
+        return _made(step, between(lo, max(lo, hi), zero=False))
+    return _made(step, between(lo, max(lo, hi)), step.evidence("rand") if from_zero else None)
 
 
 OTHERS: dict[str, Transfer] = {
@@ -72,5 +86,5 @@ OTHERS: dict[str, Transfer] = {
     "linspace": linspace,
     "rand": rand,
     "uniform": uniform,
-    "randn": lambda step: _made(step, NONZERO)._replace(negative=step.evidence("randn")),
+    "randn": randn,
 }

@@ -127,7 +127,15 @@ def softmax(step: Step) -> Value:
     x = step.args[0]
     if x.range.hi - x.range.lo < largest_exponent(x.precision) / 2:  # too close together for one to vanish
         return derive(step, between(0, 1, zero=False))
-    return reaching(UNIT, "softmax")(step)
+    return derive(step, UNIT, zero=step.evidence("softmax"))._replace(source=Source.DATA, lost_eps=None)
+
+
+def sigmoid(step: Step) -> Value:
+    """Its operand is a logit, wherever it comes from."""
+    x = step.args[0]
+    if x.source is Source.SETTING and x.is_array:
+        step.args = [x._replace(source=Source.DATA), *step.args[1:]]
+    return _saturating(_sigmoid, "sigmoid")(step)
 
 
 def log_softmax(step: Step) -> Value:
@@ -201,7 +209,7 @@ UNARY: dict[str, Transfer] = {
     "log2": _logarithm(math.log2),
     "log10": _logarithm(math.log10),
     "log1p": _keeping_sign(math.log1p, between(-1, inf)),
-    "sigmoid": _saturating(_sigmoid, "sigmoid"),
+    "sigmoid": sigmoid,
     "tanh": _saturating(math.tanh, "tanh"),
     "erf": _saturating(math.erf, "erf"),
     "erfc": reaching(between(0, 2), "erfc"),

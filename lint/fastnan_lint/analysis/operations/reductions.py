@@ -13,9 +13,9 @@ from fastnan_lint.analysis.value import Kind, Source, Step, Value
 
 
 def _reduced(step: Step, bounds: Interval, cause: str, *, margin: float = 0.0) -> Value:
-    """Data can be all zeros, so a reduction of it is evidence. One of constants is not."""
+    """Data can be all zeros, so a reduction of it is evidence. One of other constants is not."""
     x = step.args[0]
-    if x.source is Source.FIXED or margin:
+    if (x.source is Source.FIXED and not (x.is_array and x.range.constant == 0)) or margin:
         return derive(step, bounds, margin=margin)._replace(selection=0)
     negative = x.negative if bounds.lo < 0 else None
     result = derive(step, bounds, zero=step.evidence(cause), negative=negative, infinite=x.infinite)
@@ -89,7 +89,11 @@ def norm(step: Step) -> Value:
 
 
 def spread(step: Step) -> Value:
-    return _reduced(step, NON_NEGATIVE, "a variance" if step.name == "var" else "a spread")
+    x, cause = step.args[0], "a variance" if step.name == "var" else "a spread"
+    if x.range.constant is not None and x.made_by("zeros", "ones", "full", "literal"):
+        return derive(step, NON_NEGATIVE, zero=step.evidence(f"{cause} of equal numbers"))
+    is_noise = x.made_by("randn") and not x.range.zero
+    return _reduced(step, POSITIVE if is_noise else NON_NEGATIVE, cause)
 
 
 def counted(step: Step) -> Value:

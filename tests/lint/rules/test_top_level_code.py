@@ -1,0 +1,79 @@
+"""Scripts and notebooks work on sample tensors, and on names that they never define."""
+
+import libcst as cst
+import pytest
+from fastnan_lint import engine
+from fastnan_lint.catalogue import Code
+
+from tests.lint.analysis.harness import IMPORTS, cases
+
+FAULTS = {
+    Code.UNGUARDED_LOG: """
+torch.tensor(0.0).log()
+x = torch.zeros(3); print(x); x.log()
+x = np.random.rand(3); np.log(x)
+x = np.random.uniform(0, 1, 3); np.log(x)
+x = torch.tensor([0.0, 1.0]); torch.log(x)
+x = torch.tensor([0.5, 1.0]); torch.log(1 - x)
+x = torch.load("x.pt"); x.log()
+x = fetch(); torch.log(x)
+undefined.log()
+""",
+    Code.UNGUARDED_DIVISION: """
+x = torch.rand(3); x / x.sum()
+x = torch.randn(3); x / x.norm()
+x = np.random.randn(3); x / x.std()
+x = np.zeros(3); x / np.linalg.norm(x)
+x = torch.tensor([1.0, 1.0]); x / x.std()
+x = torch.tensor([0.0, 1.0]); 1 / x
+u = fetch(); (u - u.min()) / (u.max() - u.min())
+undefined / undefined.sum()
+""",
+    Code.UNGUARDED_SQRT: """
+torch.tensor(-1.0).sqrt()
+x = torch.randn(3); x.sqrt()
+x = torch.zeros(3, requires_grad=True); x.sqrt()
+x = torch.zeros(3); x.requires_grad = True; x.sqrt()
+torch.sqrt(((u - v) ** 2).sum())
+""",
+    Code.LOG_OF_SOFTMAX: """
+x = torch.randn(3, 3); torch.log(torch.softmax(x, 1))
+x = torch.tensor([0.0, 200.0]); x.softmax(0).log()
+p = logits.softmax(-1); p.log()
+from fastai.vision.all import *; p = logits.softmax(-1); p.log()
+from data import logits; p = F.softmax(logits, -1); p.log()
+""",
+    Code.UNSTABLE_EXP: """
+x = torch.randn(3); torch.log(1 + x.exp())
+x = torch.tensor([1000.0, 200.0]); x.exp() / x.exp().sum()
+np.exp(u) / np.sum(np.exp(u))
+""",
+    Code.INVERSE_TRIG_DOMAIN: "x = torch.tensor([2.0, 1.0]); x.acos()",
+}
+SAFE = """
+x = torch.randn(3, 3); x.log_softmax(1); x / (x.norm() + 1e-8); x.abs().sqrt(); x.exp().log()
+x = torch.rand(3) + 0.1; x.log(); x / x.sum()
+x = torch.zeros(3, requires_grad=False); x.sqrt()
+w = torch.tensor([1.0, 2.0]); w / w.sum(); w.log(); w / w.std(); w.softmax(0).log()
+kernel = np.array([[0, 1, 0], [1, -4, 1]]); kernel / np.abs(kernel).sum()
+t = torch.tensor([0.0, 1.0, 2.0]); u / t[1:]
+n = torch.zeros(3); n += 1; u / n
+n = torch.zeros(3); nn.init.ones_(n); u / n
+from fastai.vision.all import *; u / random.uniform(0, 1); torch.log(PRIOR); u / bs
+"""
+
+
+def codes_by_cell(line):
+    """Return the codes found when each statement of `line` is a cell of its own."""
+    cells = [cst.parse_module(cell) for cell in (IMPORTS, *line.split("; "))]
+    return [hazard.code for hazard in engine.check(cells, strict=False, line_of=lambda node: "a line")]
+
+
+@pytest.mark.parametrize(("code", "line"), [(code, line) for code in FAULTS for line in cases(FAULTS[code])])
+def test_reported_by_default(code, line):
+    assert codes_by_cell(line) == [code]
+
+
+@pytest.mark.parametrize("line", cases(SAFE))
+def test_safe_code_is_silent(line):
+    assert codes_by_cell(line) == []
