@@ -10,6 +10,7 @@ import libcst as cst
 from fastnan_lint.analysis import conventions
 from fastnan_lint.analysis.applying import apply, some_of, where_it
 from fastnan_lint.analysis.functions import follow, instance_attribute
+from fastnan_lint.analysis.guesses import used_as_container
 from fastnan_lint.analysis.interpreter import Interpreter
 from fastnan_lint.analysis.interval import AT_LEAST_ONE, NON_NEGATIVE, between, exactly
 from fastnan_lint.analysis.narrowing import nonzero_count_key, size_key
@@ -77,7 +78,7 @@ def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
 
 
 def read_attribute(run: Interpreter, node: cst.Attribute) -> Value:
-    return attribute_of(run, run.evaluate(node.value), node)
+    return attribute_of(run, used_as_container(run.evaluate(node.value), node.value), node)
 
 
 def attribute_of(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
@@ -134,26 +135,6 @@ def as_array(run: Interpreter, value: Value, kind: Kind | None = None) -> Value:
     return run.state.refine(value)
 
 
-def used_as_tensor(value: Value, node: cst.BaseExpression) -> Value:
-    """Take back the guess that `k` or `self.cluster_size` is a number, or that a global is a module."""
-    name = node.attr if isinstance(node, cst.Attribute) else node
-    if value.kind is Kind.UNKNOWN and isinstance(value.ref, Imported):
-        return value._replace(ref=None)
-    if value.kind is Kind.SCALAR and value.step is None and not value.is_eps and isinstance(name, cst.Name):
-        named = conventions.by_name(name.value)
-        if named is not None and named.range == value.range:
-            return (UNKNOWN if name is node else conventions.SETTING).numbered(value.key)
-    return value
-
-
-def is_undefined(value: Value) -> bool:
-    """Tell a global that this file neither binds nor imports by name, or an attribute of one."""
-    if not isinstance(value.ref, Imported):
-        return False
-    module, _, path = value.ref.dotted.partition(".")
-    return module == "builtins" and not hasattr(builtins, path)
-
-
 def size_of(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:
     if value.kind is not Kind.OTHER:
         return apply(run, Step("size", node, run.place, [value]))
@@ -204,9 +185,7 @@ def mask_in(index: Value) -> Value | None:
 def read_subscript(run: Interpreter, node: cst.Subscript) -> Value:
     base, index = run.evaluate(node.value), read_index(run, node)
     is_pair = index.range.constant is not None  # as a kernel size is, in `k[0] * k[1]`
-    if not is_pair and isinstance(node.value, cst.Name) and conventions.is_initial(node.value.value):
-        base = used_as_tensor(base, node.value)
-    return element_of(run, base, index, node)
+    return element_of(run, base if is_pair else used_as_container(base, node.value), index, node)
 
 
 def element_of(run: Interpreter, base: Value, index: Value, node: cst.CSTNode) -> Value:

@@ -104,6 +104,6 @@ def cast(run: Interpreter, step: Step, dtype: str | None) -> Value:
 def some_of(run: Interpreter, value: Value, key: int) -> Value:
     """Return some elements of `value`."""
     if value.source is Source.FIXED:  # such as `torch.arange(n)[1:]`, which leaves its 0 behind
-        value = value._replace(zero=None)
+        value = value._replace(zero=None, negative=None)
     whole = (value.part_of or value.key) if value.is_array else 0
     return run.state.refine(value._replace(key=key, part_of=whole, ref=None))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions, spellings
-from fastnan_lint.analysis.access import as_array, attribute_of, is_undefined, shape_of, used_as_tensor
+from fastnan_lint.analysis import conventions, guesses, spellings
+from fastnan_lint.analysis.access import as_array, attribute_of, shape_of
 from fastnan_lint.analysis.assignment import append, store_attribute, update
 from fastnan_lint.analysis.functions import follow, instance_attribute
 from fastnan_lint.analysis.hazard import Library
@@ -36,7 +36,6 @@ _CONFIGURING_KEYWORDS = frozenset({"eps", "detect_anomaly"})
 _COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "sort", "size", "to", "type"})
 _REDUCING = REDUCTIONS - {"size"}
 _ON_TENSORS = UNARY | _REDUCING | {"softmax"}  # torch refuses a number as their operand
-_SPREADS = frozenset({"norm", "std", "var"})
 _KIND_OF: dict[Library | None, Kind] = {"torch": Kind.TENSOR, "numpy": Kind.ARRAY}
 
 
@@ -47,8 +46,8 @@ def evaluate_call(run: Interpreter, node: cst.Call) -> Value:
         return _call(run, callee, _arguments(run, node))
     receiver, name = run.evaluate(func.value), func.attr.value
     step = _arguments(run, node)
-    if name in _SPREADS and not isinstance(receiver.ref, Imported):
-        receiver = _measured(receiver, func.value)
+    if name in guesses.SPREADS and not isinstance(receiver.ref, Imported):
+        receiver = guesses.measured(receiver, func.value)
     if _is_array_method(run, receiver, name, step):
         return _call_method(run, receiver, func, step)
     if isinstance(receiver.ref, Items) and name in ("append", "extend") and step.args:
@@ -151,7 +150,8 @@ def _is_array_method(run: Interpreter, receiver: Value, spelling: str, step: Ste
     if isinstance(receiver.ref, Imported):
         # It may be a module, but a module's function would be given its operand: `logits.softmax(-1)`.
         is_method = spelling in spellings.TORCH_METHODS or name in REDUCTIONS or name in ("max", "min", "abs")
-        if not (is_method and is_undefined(receiver) and all(arg.kind is Kind.SCALAR for arg in step.args)):
+        has_operand = any(arg.kind is not Kind.SCALAR for arg in step.args)
+        if not is_method or has_operand or not guesses.is_undefined(receiver):
             return False
     if name not in KNOWN:
         return in_place
@@ -170,16 +170,9 @@ def _library_of(run: Interpreter, receiver: Value, spelling: str, step: Step) ->
     return None if spelling in _COMMON_METHODS else run.ambient or "torch"
 
 
-def _measured(value: Value, node: cst.BaseExpression) -> Value:
-    """What has a norm or a spread is data, though `ray_dir` reads as a folder and `eps` as a constant."""
-    if isinstance(node, cst.Name) and value.numbered(0) == conventions.by_name(node.value):
-        return UNKNOWN.numbered(value.key) if value.kind is Kind.OTHER or value.is_eps else value
-    return value
-
-
 def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: Step) -> Value:
     spelling = func.attr.value
-    receiver = used_as_tensor(receiver, func.value)
+    receiver = guesses.used_as_tensor(receiver, func.value)
     step.library = _library_of(run, receiver, spelling, step)
     if step.library is not None:
         receiver = as_array(run, receiver, _KIND_OF[step.library])
@@ -209,11 +202,11 @@ def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
         step.name = "clamp"
     if step.library == "torch" and step.operand_nodes and step.name in _ON_TENSORS:
         step.args = [
-            as_array(run, used_as_tensor(step.args[0], step.operand_nodes[0]), Kind.TENSOR),
+            as_array(run, guesses.used_as_tensor(step.args[0], step.operand_nodes[0]), Kind.TENSOR),
             *step.args[1:],
         ]
     if step.operand_nodes and step.name in _REDUCING:
-        step.args = [_reduced_operand(step), *step.args[1:]]
+        step.args = [guesses.reduced(step), *step.args[1:]]
     result = call_library(run, step)
     if result is not None and isinstance(step.node, cst.Call):
         if step.in_place and step.operand_nodes:
@@ -222,14 +215,6 @@ def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
             if arg.keyword is not None and arg.keyword.value == "out":
                 update(run, arg.value, result)
     return result
-
-
-def _reduced_operand(step: Step) -> Value:
-    """NumPy also reduces tuples of sizes, so only a name that says little is taken for an array."""
-    value, node = step.args[0], step.operand_nodes[0]
-    if isinstance(node, cst.Name) and conventions.is_initial(node.value) and step.name != "prod":
-        return used_as_tensor(value, node)
-    return _measured(value, node) if step.name in _SPREADS else value
 
 
 def _take_operands_from_keywords(step: Step, call: cst.Call) -> None:

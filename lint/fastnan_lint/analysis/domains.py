@@ -103,7 +103,8 @@ def _below_zero(x: Value) -> Breach | None:
     if x.range.lo >= 0:
         return None
     if not x.margin:
-        return _graded(x, 0, "negative", x.negative)
+        always = x.step.evidence("all negative") if x.step and x.is_array and x.range.hi < 0 else None
+        return _graded(x, 0, "negative", x.negative or always)
     # An eps makes up for a 0, not for a sign. A difference is often known by its author to be positive.
     total = x.made_by("add")
     signed = next((term.negative for term in total.args if term.negative), None) if total else None

@@ -96,7 +96,8 @@ def _convert(run: Interpreter, step: Step) -> Value:
     if value.kind is Kind.OTHER or (step.name[0].isupper() and value.kind is Kind.SCALAR):  # `Tensor(3, 4)`
         return run.unknown(Value(kind, source=Source.SETTING))
     if value.kind is Kind.UNKNOWN and value.step is None and step.name in ("tensor", "new_tensor"):
-        value = value._replace(source=Source.FIXED)  # mostly a config scalar on its way into a formula
+        # Mostly a config scalar on its way into a formula, so it is trusted until something reduces it.
+        value = value._replace(source=Source.SETTING if value.source is Source.DATA else Source.FIXED)
     elif step.operand_nodes and _is_literal(step.operand_nodes[-1 if step.name == "new_tensor" else 0]):
         value = _written_out(run, step, value._replace(kind=kind))
     ref = value.ref if value.ref is NAN.ref else None

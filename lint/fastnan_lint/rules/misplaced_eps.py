@@ -1,6 +1,6 @@
 from fastnan_lint.analysis import relations
 from fastnan_lint.analysis.domains import DIVISIONS, LOGS, ROOTS, Breach, unhandled_breach
-from fastnan_lint.analysis.value import Step, Value
+from fastnan_lint.analysis.value import Source, Step, Value
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Problem, problem_from, rule
 
@@ -43,7 +43,9 @@ def misplaced_eps(step: Step) -> Problem | None:
     )
     problem = problem_from(breach, step, action, advice)
     # Optimizers add their eps after a square root on purpose, so there the eps is no evidence.
-    strict = problem.strict and (step.name in ROOTS or not relations.on_arrays(step))
+    # Nor is it against a setting, which the eps is unlikely to be meant for.
+    is_trusted = step.name in ROOTS or breach.operand.source is not Source.DATA
+    strict = problem.strict and (is_trusted or not relations.on_arrays(step))
     return problem._replace(what=f"the eps {found} does not guard the {problem.what}", strict=strict)
 
 

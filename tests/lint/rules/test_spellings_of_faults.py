@@ -62,6 +62,8 @@ def g(d_fake):
     return -torch.log(1 - d_fake)
 def g(d):
     return torch.log(d["p"])
+def g(d):
+    return d.p.log()
 torch.floor(4 + torch.log2(x.abs()) + eps)
 """,
     Code.LOG_OF_SOFTMAX: """
@@ -169,6 +171,10 @@ def g(n):
     return n / np.linalg.norm(n)
 def g(eps):
     return eps / eps.norm(dim=1)
+x.ray_dir / x.ray_dir.norm()
+r = torch.tensor(x); (r - r.mean()) / r.std()
+r = torch.tensor(cfg.rewards); (r - r.mean()) / r.std()
+w = torch.tensor(x); w / w.sum()
 """,
     Code.MISPLACED_EPS: """
 x / y.sum() + 1e-8
@@ -209,6 +215,9 @@ parts = []
 |torch.stack(parts).sum().sqrt()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(x, x.t(), beta=1, alpha=-2); d.sqrt()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(1, -2, x, x.t()); d.sqrt()
+def g(d):
+    return torch.sqrt((d**2).sum(-1))
+d = cfg.project(x); torch.sqrt(torch.sum(d * d))
 """,
     Code.UNGUARDED_POWER: """
 x.abs() ** 0.3

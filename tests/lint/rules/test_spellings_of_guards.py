@@ -344,6 +344,7 @@ torch.sqrt(p + eps)
 a, b = len(x), len(y); a / (a + b)
 v = torch.randn_like(x); v / v.std()
 v = torch.rand(3); v / v.sum()
+(x / cfg.rate.expand(3)).clamp(min=eps)
 x / np.random.uniform(0.5, 2, 3)
 n = torch.zeros(3); torch.distributed.all_reduce(n); x / n
 def g(k, size):

@@ -31,6 +31,8 @@ undefined / undefined.sum()
 """,
     Code.UNGUARDED_SQRT: """
 torch.tensor(-1.0).sqrt()
+x = -torch.ones(3); x.sqrt()
+x = torch.linspace(-1, 1, 5); x.sqrt()
 x = torch.randn(3); x.sqrt()
 x = torch.zeros(3, requires_grad=True); x.sqrt()
 x = torch.zeros(3); x.requires_grad = True; x.sqrt()
@@ -57,6 +59,7 @@ x = torch.zeros(3, requires_grad=False); x.sqrt()
 w = torch.tensor([1.0, 2.0]); w / w.sum(); w.log(); w / w.std(); w.softmax(0).log()
 kernel = np.array([[0, 1, 0], [1, -4, 1]]); kernel / np.abs(kernel).sum()
 t = torch.tensor([0.0, 1.0, 2.0]); u / t[1:]
+x = np.linspace(-1, 1, 5); np.sqrt(1 - x**2); np.arccos(x); np.sqrt(x[2:])
 n = torch.zeros(3); n += 1; u / n
 n = torch.zeros(3); nn.init.ones_(n); u / n
 from fastai.vision.all import *; u / random.uniform(0, 1); torch.log(PRIOR); u / bs

@@ -42,7 +42,8 @@ def linspace(step: Step) -> Value:
         return _made(step, ANY)
     ends = hull(start.range, end.range)
     zero = step.evidence("a range from 0") if start.range.constant == 0 else None
-    return _made(step, between(ends.lo, ends.hi, zero=ends.zero or ends.lo < 0), zero)
+    result = _made(step, between(ends.lo, ends.hi, zero=ends.zero or ends.lo < 0), zero)
+    return result._replace(negative=step.evidence("a range from below 0") if start.range.hi < 0 else None)
 
 
 def _is_sample_data(step: Step) -> bool:

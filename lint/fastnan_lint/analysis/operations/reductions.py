@@ -92,6 +92,8 @@ def spread(step: Step) -> Value:
     x, cause = step.args[0], "a variance" if step.name == "var" else "a spread"
     if x.range.constant is not None and x.made_by("zeros", "ones", "full", "literal"):
         return derive(step, NON_NEGATIVE, zero=step.evidence(f"{cause} of equal numbers"))
+    if x.range == ANY and x.source is Source.FIXED:  # it has several elements, so is no config scalar
+        return derive(step, NON_NEGATIVE, zero=step.evidence(cause))._replace(source=Source.DATA)
     is_noise = x.made_by("randn") and not x.range.zero
     return _reduced(step, POSITIVE if is_noise else NON_NEGATIVE, cause)
 
