@@ -101,7 +101,7 @@ def named_parameters(parameters: Parameters | None) -> list[tuple[str, Tensor]]:
 def find_problem(losses: Mapping[str, Tensor], named: list[tuple[str, Tensor]]) -> str | None:
     """Name what is non-finite.
 
-    Each parameter is read once: its gradient, which a NaN weight would have spoiled, or else its values.
+    Each parameter is read once: its gradient, or else its values. Reading both would double the cost.
     An infinite value may be a mask, so only NaN counts there.
     """
     gradients = [gradient for _, parameter in named if (gradient := parameter.grad) is not None]
@@ -122,12 +122,16 @@ def find_problem(losses: Mapping[str, Tensor], named: list[tuple[str, Tensor]]) 
 def _loss_lines(losses: Mapping[str, Tensor], components: Components | None) -> list[str]:
     lines = [_loss_line(name, value) for name, value in losses.items()]
     try:
-        for name, value in ((components() if callable(components) else components) or {}).items():
+        named = dict((components() if callable(components) else components) or {})
+    except Exception as error:  # the report matters more than its garnish
+        return [*lines, f"components failed: {type(error).__name__}: {error}"]
+    for name, value in named.items():
+        try:
             lines.append(
                 _loss_line(name, *value) if isinstance(value, tuple | list) else _loss_line(name, value)
             )
-    except Exception as error:  # the report matters more than its garnish
-        lines.append(f"components failed: {type(error).__name__}: {error}")
+        except (TypeError, ValueError):
+            lines.append(f"{name} = {value!r}")
     return lines
 
 

@@ -86,6 +86,12 @@ class SavedIncident:
         original = self.incident.diagnosis
         if original is None or original.phase != found.phase:
             return found
+        if original.line is None and (original.op, original.cause, original.rows) == (
+            found.op,
+            found.cause,
+            found.rows,
+        ):
+            return original  # stock layers have no line, and the replay's own step is not at fault
         if original.rows != found.rows and (original.cause != found.cause or not original.items):
             return found
         hint = original.hint if original.columns else found.hint

@@ -5,9 +5,10 @@ torch's pytree is private, and treats fastai's `L` and a tokenizer's output as l
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,27 +47,46 @@ def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
         return function(node)
     if type(node) is tuple:  # the usual batch, on every step
         return tuple([map_tensors(function, child) for child in node])
-    children = {key: map_tensors(function, child) for key, child in _children(node)}
-    if not children:
-        # An empty container may be filled later, so it is copied too.
-        return copy.copy(node) if isinstance(node, dict | list) else node
-    if isinstance(node, tuple) and hasattr(node, "_make"):
-        return node._make(children.values())
-    if isinstance(node, tuple) and hasattr(node, "__dict__"):
-        # A subclass's constructor may take anything, so go round it.
-        rebuilt: Any = tuple.__new__(type(node), children.values())
-        vars(rebuilt).update(vars(node))
-        return rebuilt
-    if isinstance(node, Sequence):
+    return _rebuilt(node, {key: map_tensors(function, child) for key, child in _children(node)})
+
+
+def _rebuilt(node: Any, children: dict[Any, Any]) -> Any:
+    """A container like `node`. A subclass's constructor may take anything, so built-in types go round it."""
+    rebuilt: Any
+    if isinstance(node, tuple) and children:
+        rebuilt = (
+            tuple.__new__(type(node), children.values())
+            if _is_python_class(node)
+            else type(node)(children.values())
+        )
+    elif isinstance(node, list):
+        rebuilt = list.__new__(type(node))
+        list.extend(rebuilt, children.values())
+    elif not children and not isinstance(node, dict):  # an empty dict may be filled later, so it is copied
+        return node
+    elif isinstance(node, Sequence):
         return type(node)(list(children.values()))  # type: ignore[call-arg]
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+    else:
+        return _refilled(node, children)
+    if hasattr(node, "__dict__"):
+        vars(rebuilt).update(vars(node))
+    return rebuilt
+
+
+def _is_python_class(node: tuple[Any, ...]) -> bool:
+    return not hasattr(node, "n_sequence_fields")  # unlike what `torch.max` returns
+
+
+def _refilled(node: Any, children: dict[Any, Any]) -> Any:
+    try:
+        rebuilt = copy.copy(node)
+        for key, child in children.items():
+            if isinstance(node, Mapping):
+                rebuilt[key] = child
+            else:
+                object.__setattr__(rebuilt, key, child)
+    except Exception:  # read-only, and each library says so in its own way
         return children
-    rebuilt = copy.copy(node)
-    for key, child in children.items():
-        if isinstance(node, Mapping):
-            rebuilt[key] = child
-        else:
-            object.__setattr__(rebuilt, key, child)
     return rebuilt
 
 
@@ -77,7 +97,7 @@ def copy_to_cpu(node: Any) -> Any:
 
 def batch_size(batch: Any) -> int:
     """The length of the first tensor. Tensors of another length are taken to be shared by all rows."""
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
+    return next((tensor.size(0) for tensor in tensors_in(batch) if tensor.ndim), 0)
 
 
 def nonfinite_rows(batch: Any, n_rows: int) -> list[int]:
@@ -95,16 +115,22 @@ def nonfinite_rows(batch: Any, n_rows: int) -> list[int]:
     return [row for row in range(n_rows) if is_bad[row]]
 
 
-def select_rows(batch: Any, rows: Sequence[int], n_rows: int) -> Any:
-    """Keep only these rows."""
+def select_rows(batch: Sequence[Any], rows: Sequence[int], n_rows: int) -> tuple[Any, ...]:
+    """Keep only these rows, of tensors and of what travels beside them, such as a list of names."""
 
-    def select(tensor: Tensor) -> Tensor:
-        if not _has_rows(tensor, n_rows):
-            return tensor
-        return tensor.index_select(0, torch.tensor(rows, dtype=torch.long, device=tensor.device))
+    def select(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            index = torch.tensor(rows, dtype=torch.long, device=node.device)
+            return node.index_select(0, index) if _has_rows(node, n_rows) else node
+        if isinstance(node, np.ndarray):
+            return node[list(rows)] if node.shape[:1] == (n_rows,) else node
+        children = _children(node)
+        if isinstance(node, Sequence) and len(children) == n_rows and not tensors_in(node):
+            return _rebuilt(node, {row: node[kept] for row, kept in enumerate(rows)})
+        return _rebuilt(node, {key: select(child) for key, child in children})
 
-    return map_tensors(select, batch)
+    return tuple(map(select, batch))
 
 
 def _has_rows(tensor: Tensor, n_rows: int) -> bool:
-    return tensor.ndim > 0 and len(tensor) == n_rows
+    return tensor.ndim > 0 and not tensor.is_nested and len(tensor) == n_rows

@@ -20,7 +20,7 @@ class Policy:
         self._action, self._patience, self._max_rollbacks = action, patience, max_rollbacks
         self._lr_sweep = lr_sweep
         self._n_batches = 0
-        self.rollbacks = 0
+        self.rollbacks, self._any_healthy = 0, False
         self._in_a_row = self._dirty_in_a_row = self._in_epoch = self._dirty_in_epoch = 0
 
     def start_epoch(self, n_batches: int) -> None:
@@ -30,6 +30,7 @@ class Policy:
 
     def healthy(self) -> None:
         """End a streak."""
+        self._any_healthy = True
         self._in_a_row = self._dirty_in_a_row = 0
 
     def decide(self, trigger: Trigger, dirty: bool) -> Verdict:
@@ -54,6 +55,11 @@ class Policy:
         return Verdict("rollback", reason, restore=True)
 
     @property
+    def streak_of_clean_data(self) -> bool:
+        """Did the latest batch fail, and not, or not only, over non-finite data?"""
+        return self._in_a_row > self._dirty_in_a_row and not self._lr_sweep
+
+    @property
     def mostly_dirty(self) -> bool:
         """Did most of the batches that exhausted patience hold non-finite data?"""
         if self._in_a_row >= self._patience:
@@ -69,7 +75,8 @@ class Policy:
     def _reason_to_end(self, trigger: Trigger) -> str | None:
         if trigger in ("weights", "initial_weights"):
             return "skipping cannot mend weights"
-        if self._in_a_row >= self._patience:
+        # A sweep that has yet to take a step has not diverged, and has nothing to show.
+        if self._in_a_row >= self._patience and (self._any_healthy or not self._lr_sweep):
             return f"{self._in_a_row} bad {'batch' if self._in_a_row == 1 else 'batches'} in a row (patience)"
         if 2 * self._in_epoch > self._n_batches and not self._lr_sweep:
             return f"more than half of the epoch's batches were bad ({self._in_epoch} of {self._n_batches})"

@@ -1,10 +1,11 @@
-"""Save and restore the global random streams."""
+"""Save and restore the random streams."""
 
 import ctypes
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -69,3 +70,20 @@ def random_state_kept(devices: Iterable[torch.device] = ()) -> Iterator[None]:
         yield
     finally:
         state.restore()
+
+
+def generator_rewinds(owners: Iterable[object]) -> list[Callable[[], Any]]:
+    """For each generator that these objects hold, a function that rewinds it to where it is now."""
+    return [rewind for owner in owners for value in vars(owner).values() if (rewind := _rewinder(value))]
+
+
+def _rewinder(value: Any) -> Callable[[], Any] | None:
+    if isinstance(value, torch.Generator):
+        return partial(value.set_state, value.get_state())
+    if isinstance(value, np.random.RandomState):
+        return partial(value.set_state, value.get_state())
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
+    return None

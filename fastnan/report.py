@@ -35,11 +35,11 @@ class Reporter:
         self._places: Counter[str] = Counter()
         self._said: set[str] = set()
 
-    def once(self, topic: str, message: str) -> None:
+    def once(self, topic: str, make_message: Callable[[], str]) -> None:
         """Say something the first time only."""
         if topic not in self._said:
             self._said.add(topic)
-            self.write(message)
+            self.write(make_message())
 
     def incident(self, incident: Incident) -> None:
         """Report the first few in full, then only the 4th, 8th, 16th and so on, in a line."""

@@ -62,13 +62,18 @@ class Checkpoints:
         self._candidate: Checkpoint | None = None
         self._losses: list[float] = []
         self._first_loss: float | None = None
-        self._best_loss = float("inf")
+        self._best_loss, self._last_loss = float("inf"), 0.0
 
     def healthy(self, loss: float) -> None:
         """Note one healthy step."""
         if self._first_loss is None:
             self._first_loss = self._best_loss = loss
         self._losses.append(loss)
+        self._last_loss = loss
+
+    def last_loss_is_calm(self) -> bool:
+        """Was the latest healthy step's loss near the best?"""
+        return self._is_calm(self._last_loss)
 
     def advance(self, epoch: int, batch: int) -> None:
         """Between steps: if an interval has passed, judge the candidate and take the next."""

@@ -1,7 +1,7 @@
 """Save and restore what a batch touches: buffers and attributes."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,8 @@ class Bindings:
 class ModuleList:
     """The modules under some roots, listed once because walking them on every batch is slow."""
 
-    def __init__(self, *roots: nn.Module) -> None:
+    def __init__(self, *roots: nn.Module, others: Sequence[object] = ()) -> None:
+        self.others = others  # no modules, but with state of the same kind
         self.names: dict[nn.Module, str] = {}
         for root in roots:
             for name, module in root.named_modules(prefix=type(root).__name__ if self.names else ""):
@@ -154,7 +155,9 @@ class Snapshot:
 
     def __init__(self, modules: ModuleList, device: str | None = None) -> None:
         self._modules, self._bindings = modules, modules.bindings()
-        self._attributes = Attributes(self._bindings.slots, modules.custom, device)
+        self._attributes = Attributes(
+            [*self._bindings.slots, *modules.others], [*modules.custom, *modules.others], device
+        )
         self._values = {id(buffer): _copy(buffer, device) for buffer in self._bindings.tensors}
 
     def restore(self) -> None:

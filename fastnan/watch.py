@@ -58,9 +58,11 @@ class StepWatch:
             name: finite.count_nonfinite(weight)[1] for name, weight in self._odd_weights()
         }
 
-    def list_parts(self, roots: Sequence[nn.Module], optimized: Iterable[Tensor]) -> None:
-        """List the modules and parameters to watch."""
-        self.modules = ModuleList(*roots)
+    def list_parts(
+        self, roots: Sequence[nn.Module], optimized: Iterable[Tensor], others: Sequence[object] = ()
+    ) -> None:
+        """List the modules and parameters to watch, and other objects whose attributes to keep."""
+        self.modules = ModuleList(*roots, others=others)
         optimized = list(optimized)
         names: dict[Tensor, str] = {}
         for root in roots:
@@ -199,8 +201,9 @@ def _newly_nonfinite(change: BufferChange) -> Tensor:
         return now.isnan() | now.isposinf()  # a fresh buffer's -inf is a mask
     before = finite.stored_values(change.before).to(now.device)
     new = ~now.isfinite() & (now != before) & ~(now.isnan() & before.isnan())
-    # A mask is written into zeros, or leaves the rest alone; a running statistic moves everywhere.
-    is_mask = now.isfinite().any() & (now.isneginf() | (now == 0) | (now == before)).all()
+    # A mask fills a blank buffer, holds only zeros, or leaves the rest alone; a running statistic does not.
+    was_blank = (before == before.flatten()[:1]).all() & (now.isfinite() | now.isneginf()).all()
+    is_mask = now.isfinite().any() & (was_blank | (now.isneginf() | (now == 0) | (now == before)).all())
     return new & ~is_mask
 
 

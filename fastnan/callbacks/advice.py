@@ -7,8 +7,10 @@ from fastai.learner import Learner
 
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.finite import stored_values
+from fastnan.nested import batch_size, nonfinite_rows
 
 _DIVERGED_WEIGHT = 1e3
+FOR_DIVERGENCE = 'NanGuard(action="rollback") would go back and lower the learning rate'
 
 
 def for_table(diagnosis: Diagnosis, columns: tuple[str, ...], n_rows: int) -> Diagnosis:
@@ -35,9 +37,19 @@ def for_dirty_data(diagnosis: Diagnosis | None, n_rows: int) -> str:
     return f"find_nan_items(dls.train) lists the bad items{dropping}"
 
 
-def for_divergence(learn: Learner) -> str | None:
-    """Point to rollback, if the weights have grown past any sane size."""
+def has_diverged(learn: Learner) -> bool:
+    """Have the weights grown past any sane size?"""
     weights = (stored_values(weight).nan_to_num(0, 0, 0) for weight in learn.model.parameters())
-    if any(weight.numel() and weight.abs().max() > _DIVERGED_WEIGHT for weight in weights):
-        return 'NanGuard(action="rollback") would go back and lower the learning rate'
-    return None
+    return any(weight.numel() and weight.abs().max() > _DIVERGED_WEIGHT for weight in weights)
+
+
+def for_validation(learn: Learner, loss: float) -> str:
+    """Name a validation batch whose loss is non-finite, and the likely reason."""
+    message = (
+        f"the validation loss is {loss} at batch {learn.iter} of epoch {learn.epoch}; "
+        "nothing is dropped, so trackers see it"
+    )
+    batch = (learn.xb, learn.yb)
+    if nonfinite_rows(batch, batch_size(batch)):
+        return f"{message}. The batch holds non-finite data: see find_nan_items(dls.valid)"
+    return f"{message}. The weights look diverged" if has_diverged(learn) else message

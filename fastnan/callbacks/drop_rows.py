@@ -104,7 +104,7 @@ class DropNanRows(TrainingCallback):
             raise CancelBatchException
         current.batches_run += 1
         if kept != list(range(n_rows)):
-            learn.xb, learn.yb = select_rows((learn.xb, learn.yb), kept, n_rows)
+            learn.xb, learn.yb = (select_rows(side, kept, n_rows) for side in (learn.xb, learn.yb))
             items.note_kept_rows(current.dl, learn.iter, kept)
 
     def after_train(self) -> None:

@@ -128,8 +128,8 @@ class NanGuard(TrainingCallback):
     def after_backward(self) -> None:
         self._pass_on("after_backward")
 
-    def after_validate(self) -> None:
-        self._pass_on("after_validate")
+    def after_train(self) -> None:
+        self._pass_on("after_train")
         state = self._guard_state
         if state.fit is not None and state.column is not None:
             state.column.counter.skipped = state.fit.skipped_in_epoch

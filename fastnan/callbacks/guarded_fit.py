@@ -1,7 +1,7 @@
 """One guarded fit, as a list of events. The guard runs first in each."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,12 +11,13 @@ from fastai.callback.core import CancelBatchException, CancelFitException
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 
-from fastnan.callbacks import items, neighbours
+from fastnan.callbacks import advice, items, neighbours
 from fastnan.callbacks.base import RaiseAfterFit, say_beside_bar
 from fastnan.callbacks.fastai_internals import unwrap_batches, wrap_batches
+from fastnan.callbacks.parts import components_of, stateful_loss, watched_roots
 from fastnan.callbacks.precision import LEAST_SCALE, SUSPECT_SCALE, LossScaling, leave_autocast
 from fastnan.callbacks.recovery import Recovery
-from fastnan.callbacks.replay import BatchReplay, watched_roots
+from fastnan.callbacks.replay import BatchReplay
 from fastnan.callbacks.response import Responder
 from fastnan.finite import as_number
 from fastnan.history import FailedBatch, History, Samples
@@ -54,9 +55,11 @@ class GuardedFit:
         self.skipped_in_epoch = 0
         self._dl: Any = None
         self._n_batches = 0
-        self._training = self._started = self._loss_exists = self._weights_are_broken = False
+        self._overflowed = self._started = self._loss_exists = self._weights_are_broken = False
         self._gradients_pending = self._watch.adopt_gradients()
         self._losses: Losses | None = None
+        self._reading: Reading | None = None
+        self._late_events: set[str] = set()
         self._previous_loss: Any = None
         self._undo_next: list[Callable[[], None]] = []
         self._undo_after_batch: list[Callable[[], None]] = []
@@ -77,27 +80,29 @@ class GuardedFit:
         items.untrack(self._dl)
 
     def before_train(self) -> None:
-        self._training, self.skipped_in_epoch = True, 0
+        self.skipped_in_epoch = 0
         self._dl = self._learn.dl
         items.track(self._dl)
         wrap_batches(self._learn, self._run_batch)
 
     def before_batch(self) -> None:
-        if not self._training:
-            return
         learn = self._learn
+        if not learn.training:
+            return
         if learn.iter == 0:
             self._n_batches = learn.n_iter
             self._policy.start_epoch(learn.n_iter)
             items.note_order(self._dl)
             # Callbacks may add layers between epochs.
-            self._watch.list_parts(watched_roots(learn), self._cleared_parameters())
+            self._watch.list_parts(watched_roots(learn), self._cleared_parameters(), stateful_loss(learn))
+            # Ranks may hold different callbacks, so under DDP a second check could wait for ever.
+            self._late_events = neighbours.gradient_events(learn) if self._ranks.count == 1 else set()
         if not self._started:
             # Not in `before_train`: cancelling there breaks MixUp, which has yet to set up.
             self._started = True
             self._check_weights("initial_weights")
         if torch.is_anomaly_enabled():
-            self._reporter.once("anomaly", _ANOMALY_WARNING)
+            self._reporter.once("anomaly", lambda: _ANOMALY_WARNING)
         if self._recovery is not None:
             self._recovery.checkpoints.advance(learn.epoch, learn.iter)
         self._previous_loss, self._loss_exists = learn.loss, False
@@ -105,7 +110,7 @@ class GuardedFit:
         self._replay.before_callbacks()
 
     def _run_batch(self, run: Callable[[], None]) -> None:
-        if not (self._training and self._learn.training):
+        if not self._learn.training:
             return run()
         self._replay.before_forward()
         try:
@@ -120,42 +125,29 @@ class GuardedFit:
     def after_loss(self) -> None:
         self._loss_exists = True
         learn = self._learn
-        if not self._training and len(learn.yb) and not math.isfinite(loss := as_number(learn.loss)):
-            self._reporter.once(
-                "validation",
-                f"the validation loss is {loss} at batch {learn.iter} of epoch {learn.epoch}; nothing is "
-                "dropped, so trackers see it. find_nan_items(dls.valid) checks the data",
-            )
+        if not learn.training and len(learn.yb) and not math.isfinite(loss := as_number(learn.loss)):
+            self._reporter.once("validation", lambda: advice.for_validation(learn, loss))
 
     def before_backward(self) -> None:
         learn = self._learn
-        parts = {} if self._settings.components is None else self._settings.components(learn)
-        if not isinstance(parts, Mapping):
-            raise TypeError(f"components must return a dict of named losses, not {type(parts).__name__}")
-        components = {str(name): torch.as_tensor(part).detach().clone() for name, part in parts.items()}
+        components = {
+            name: part.detach().clone() for name, part in components_of(learn, self._settings).items()
+        }
         self._losses = Losses(learn.loss, learn.loss_grad, components)  # before loss scaling replaces it
 
     def after_backward(self) -> None:
         """Decide here, ahead of every `before_step`, so accumulation, scaler and clipping see no NaN."""
-        losses, self._losses = self._losses, None
-        if losses is None:
-            return
-        reading = self._watch.read(losses, self._scaling.scale(), self._ranks)
-        findings = (
-            self._ranks.gather(self._watch.look_closely(losses, reading.scale)) if reading.alarm else []
-        )
-        if any(findings):
-            self._judge(findings, reading)
-        else:
-            self._policy.healthy()
-            self._reporter.healthy(self._learn.epoch, self._learn.iter)
-            if self._recovery is not None:
-                self._recovery.checkpoints.healthy(reading.loss)
+        if self._losses is not None and not self._scaling.is_active:
+            # Other callbacks may have added a term in their own `before_backward`.
+            self._losses = Losses(self._learn.loss, self._learn.loss_grad, self._losses.components)
+        self._check()
         self._gradients_pending = True
-        if not self._lr_sweep:
-            self._history.curve.add(reading.loss, reading.grad_norm)
 
     def before_step(self) -> None:
+        if "after_backward" in self._late_events:
+            self._check()
+        if "before_step" in self._late_events and not self._scaling.is_active:
+            self._undo_next.append(neighbours.precede_step(self._learn, self._check))
         if self._recovery is not None and self._recovery.lr_scale != 1:
             self._undo_next.append(self._recovery.scale_rates())
             self._undo_after_batch.append(self._recovery.correct_recorded_rate)
@@ -166,18 +158,29 @@ class GuardedFit:
     def after_cancel_batch(self) -> None:
         self._gradients_pending = True  # cancelling bypasses `zero_grad`
 
+    def after_batch(self) -> None:
+        reading, self._reading, self._losses = self._reading, None, None
+        if reading is None:
+            return
+        if not self._lr_sweep:
+            self._history.curve.add(reading.loss, reading.grad_norm)
+        if not self._overflowed:
+            self._policy.healthy()
+            self._reporter.healthy(self._learn.epoch, self._learn.iter)
+            if self._recovery is not None:
+                self._recovery.checkpoints.healthy(reading.loss)
+
     def after_train(self) -> None:
-        self._training = False
-        unwrap_batches(self._learn, self._run_batch)
+        learn = self._learn
+        unwrap_batches(learn, self._run_batch)
         items.untrack(self._dl)
         if self._started:
             self._check_weights("weights")
+        if learn.epoch == learn.n_epoch - 1 and (message := self._responder.to_last_streak()):
+            self._reporter.write(message)
 
     def after_epoch(self) -> None:
         self._reporter.end_epoch(self._learn.epoch, self._n_batches)
-
-    def before_validate(self) -> None:
-        self._training = False
 
     def after_fit(self) -> None:
         self.after_epoch()
@@ -190,6 +193,17 @@ class GuardedFit:
         # Non-native precision optimizes float32 copies, but clears the model's own gradients too.
         extra = self._learn.model.parameters() if self._scaling.non_native else ()
         return [*(parameter for group in self._learn.opt.param_lists for parameter in group), *extra]
+
+    def _check(self) -> None:
+        if (losses := self._losses) is None:
+            return
+        self._reading = reading = self._watch.read(losses, self._scaling.scale(), self._ranks)
+        findings = (
+            self._ranks.gather(self._watch.look_closely(losses, reading.scale)) if reading.alarm else []
+        )
+        self._overflowed = any(findings)
+        if self._overflowed:
+            self._judge(findings, reading)
 
     def _judge(self, findings: list[Finding | None], reading: Reading) -> None:
         """Cancel the batch, unless it is an ordinary float16 overflow, which the scaler will skip."""
@@ -207,6 +221,7 @@ class GuardedFit:
 
     def _cancel(self, findings: list[Finding | None]) -> None:
         learn, replay = self._learn, self._replay
+        self._reading = None
         own = findings[self._ranks.own]
         prediction = None if own is not None and own.trigger == "refused" else learn.pred
         parts = (replay.batch[: replay.n_inputs], replay.batch[replay.n_inputs :], prediction)

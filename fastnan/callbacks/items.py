@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
+from fasttransform import Transform
 from torch import Tensor
 
 from fastnan.callbacks.fastai_internals import epoch_order
@@ -51,10 +52,28 @@ def _has_one_item_a_row(source: Any) -> bool:
     if not isinstance(source, DataLoader) or not source.indexed or source.bs is None:
         return False
     # A language model's loader cuts rows from a stream, and a custom one may do anything.
-    makers = (source.sample, source.create_batches, source.create_item)
-    return all(
-        getattr(maker, "__module__", "") in ("fastai.data.load", "fastai.tabular.core") for maker in makers
-    )
+    makers = [source.sample, source.create_batches, source.create_item]
+    if not all(_module_of(maker) in ("fastai.data.load", "fastai.tabular.core") for maker in makers):
+        return False
+    # fastai's own collation only pads; the user's may sort the rows.
+    collators = [
+        source.do_batch,
+        source.create_batch,
+        *getattr(source.before_batch, "fs", [source.before_batch]),
+    ]
+    return source.bs == 1 or all(_module_of(collator).startswith("fastai.") for collator in collators)
+
+
+def _module_of(function: Any) -> str:
+    """Where a function comes from, under any `Transform` or `partial`."""
+    if type(function) is Transform:
+        function = next((method.implementation for method in function.encodes.methods), function)
+    return str(getattr(getattr(function, "func", function), "__module__", ""))
+
+
+def can_track(dl: Any) -> bool:
+    """Is each row of this loader's batches one item, in the order it was drawn?"""
+    return _has_one_item_a_row(_source(dl))
 
 
 def track(dl: Any) -> None:

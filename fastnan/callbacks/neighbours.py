@@ -20,6 +20,34 @@ def find(learn: Learner, kind: type) -> list[Any]:
     return [callback for callback in learn.cbs if isinstance(callback, kind)]
 
 
+def gradient_events(learn: Learner) -> set[str]:
+    """The events after the guard's check in which a callback of the user's could spoil the gradients."""
+    handlers = (
+        (event, getattr(callback, event, None))
+        for callback in learn.cbs
+        for event in ("after_backward", "before_step")
+    )
+    ours = ("fastai.", "fastnan.")
+    return {
+        event
+        for event, handler in handlers
+        if handler and not str(getattr(handler, "__module__", "")).startswith(ours)
+    }
+
+
+def precede_step(learn: Learner, check: Callable[[], None]) -> Callable[[], None]:
+    """Run `check` just before the optimizer's next step, after every `before_step`. Returns the undo."""
+    optimizer, step = learn.opt, learn.opt.step
+    had_own = "step" in vars(optimizer)
+
+    def checked_step(*args: Any, **kwargs: Any) -> Any:
+        check()
+        return step(*args, **kwargs)
+
+    optimizer.step = checked_step
+    return partial(setattr, optimizer, "step", step) if had_own else partial(delattr, optimizer, "step")
+
+
 def mute_for_batch(learn: Learner) -> Callable[[], None]:
     """Keep a batch out of the recorded losses. Returns the function that ends the muting."""
     muted = find(learn, Recorder)

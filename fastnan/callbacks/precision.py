@@ -21,6 +21,7 @@ class LossScaling:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.non_native = next(iter(find(learn, NonNativeMixedPrecision)), None)
         self.skips_overflow = self.scaler is not None or bool(self.non_native and self.non_native.dynamic)
+        self.is_active = self.scaler is not None or self.non_native is not None
         self._one = torch.ones((), device=next(learn.model.parameters()).device)
 
     def scale(self) -> Tensor:

@@ -1,13 +1,14 @@
 """Run a Learner's batch again, as a plain step that the diagnosis can use."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.core import Callback, CancelBackwardException
+from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
 from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from torch import Tensor, nn
@@ -15,25 +16,17 @@ from torch import Tensor, nn
 from fastnan.callbacks import advice, items
 from fastnan.callbacks.base import TrainingCallback
 from fastnan.callbacks.neighbours import find
+from fastnan.callbacks.parts import components_of, stateful_loss, watched_roots
 from fastnan.diagnosis import fails, investigate
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.diagnosis.values import remade
 from fastnan.incident import Incident, Trigger
 from fastnan.incident_file import save_incident
 from fastnan.nested import batch_size, map_tensors, nonfinite_rows
-from fastnan.randomness import RandomRecorder, RandomState, random_state_kept
-from fastnan.ranks import bare
+from fastnan.randomness import RandomRecorder, RandomState, generator_rewinds, random_state_kept
 from fastnan.settings import Settings
 from fastnan.snapshot import Attributes
 from fastnan.torch_internals import as_plain_tensors
-
-
-def watched_roots(learn: Learner) -> list[nn.Module]:
-    """The model, then the loss if it is a module and so may hold state."""
-    mixer = getattr(learn.loss_func, "__self__", None)  # MixUp stands in for the loss during training
-    loss_func = mixer.old_lf if isinstance(mixer, MixHandler) else learn.loss_func
-    losses = (loss_func, getattr(loss_func, "func", None))
-    return [bare(learn.model), *(loss for loss in losses if isinstance(loss, nn.Module))]
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -113,7 +106,7 @@ class BatchReplay:
         if diagnosis is None:
             return None, (
                 "no diagnosis: the failure did not reproduce in a replay, which points to "
-                "non-determinism, hardware, or state kept outside the model"
+                "non-determinism, hardware, another callback, or state kept outside the model"
             )
         return self._with_items(diagnosis), None
 
@@ -157,37 +150,33 @@ class BatchReplay:
             return self._learn.loss_grad
 
     def _components_step(self, model: nn.Module, batch: tuple[Any, ...]) -> Any:
-        assert self._settings.components is not None
         with self._forward(model, batch):
-            return {
-                name: torch.as_tensor(part).sum()
-                for name, part in self._settings.components(self._learn).items()
-            }
+            return {name: part.sum() for name, part in components_of(self._learn, self._settings).items()}
 
     @contextmanager
     def _forward(self, model: nn.Module, batch: tuple[Any, ...]) -> Iterator[None]:
-        """Go from the batch to the loss as fastai does, then put the Learner and its callbacks back."""
+        """Go from the batch to the loss as fastai does, then put the Learner, callbacks and loss back."""
         learn = self._learn
         callbacks = [cb for cb in learn.cbs.sorted("order") if not isinstance(cb, TrainingCallback)]
-        attributes = Attributes(shallow=[learn, *callbacks], deep=callbacks)
-        try:
-            learn.model, learn.xb, learn.yb = (
-                model,
-                tuple(batch[: self.n_inputs]),
-                tuple(batch[self.n_inputs :]),
-            )
+        # Autocast is set up here, and the replay is not scaled.
+        unscaled = [cb for cb in callbacks if not isinstance(cb, MixedPrecision | NonNativeMixedPrecision)]
+        owners = [*callbacks, *stateful_loss(learn)]
+        with ExitStack() as undo:
+            undo.callback(Attributes(shallow=[learn, *owners], deep=owners).restore)
+            for rewind in generator_rewinds(owners):
+                undo.callback(rewind)
+            learn.model = model
+            learn.xb, learn.yb = tuple(batch[: self.n_inputs]), tuple(batch[self.n_inputs :])
             with _autocasting(self._autocast):
                 learn.pred = model(*learn.xb)
-                for callback in callbacks:
-                    callback("after_pred")
-                learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
-                learn.loss = learn.loss_grad.clone()
-                for callback in callbacks:
-                    if not isinstance(callback, MixedPrecision):
-                        callback("after_loss")
+                _fire(callbacks, "after_pred")
+                if len(learn.yb):  # a callback may supply the loss instead
+                    learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+                    learn.loss = learn.loss_grad.clone()
+                _fire(unscaled, "after_loss")
+            with suppress(CancelBackwardException):
+                _fire(unscaled, "before_backward")
             yield
-        finally:
-            attributes.restore()
 
     def _with_items(self, diagnosis: Diagnosis) -> Diagnosis:
         learn = self._learn
@@ -209,6 +198,11 @@ class BatchReplay:
                     bad = ~tensor.isfinite().reshape(len(tensor), -1).all(0)
                     columns += [name for name, flag in zip(names, bad.tolist(), strict=True) if flag]
         return tuple(columns)
+
+
+def _fire(callbacks: list[Callback], event: str) -> None:
+    for callback in callbacks:
+        callback(event)
 
 
 @contextmanager

@@ -84,6 +84,17 @@ class Responder:
             incident = _noting(incident, self._save(replace(incident, diagnosis=own.diagnosis)))
         return self._carry_out(incident, verdict)
 
+    def to_last_streak(self) -> str | None:
+        """Answer a fit that ran out of batches before a divergence could exhaust patience."""
+        if not (self._policy.streak_of_clean_data and advice.has_diverged(self._learn)):
+            return None
+        message = "the fit ends on bad batches, and its weights look diverged"
+        if self._recovery is None:
+            return f"{message}; {advice.FOR_DIVERGENCE}"
+        if self._recovery.checkpoints.last_loss_is_calm():
+            return None
+        return f"{message}: {self._recovery.roll_back(going_on=False)}"
+
     def _examine(self, finding: Finding | None, verdict: Verdict, rank_is_known: bool) -> _Evidence:
         is_due = self._n_replayed < self._settings.diagnose or verdict.action != "skip"
         self._n_replayed += 1
@@ -97,7 +108,7 @@ class Responder:
     def _advice(self, diagnosis: Diagnosis | None) -> str | None:
         if self._is_dirty_data(diagnosis):
             return advice.for_dirty_data(diagnosis, self._replay.n_rows)
-        return advice.for_divergence(self._learn) if self._recovery is None else None
+        return advice.FOR_DIVERGENCE if self._recovery is None and advice.has_diverged(self._learn) else None
 
     def _is_dirty_data(self, diagnosis: Diagnosis | None) -> bool:
         return self._policy.mostly_dirty and (diagnosis is None or diagnosis.phase in ("input", "target"))

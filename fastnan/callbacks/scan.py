@@ -9,6 +9,7 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastprogress.fastprogress import progress_bar
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from fastnan.callbacks import items
 from fastnan.nested import batch_size, nonfinite_rows, tensors_with_paths
@@ -51,34 +52,34 @@ def _scan_fastai(original: DataLoader) -> list[Place]:
         if number == 0:
             items.note_order(dl)
         found += _bad_places(dl, batch, items.batch_items(dl, number, batch_size(batch)))
+    if (
+        dl.bs not in (None, 1)
+        and any(item is None for item, *_ in found)
+        and items.can_track(single := dl.new(bs=1))
+    ):
+        return _scan_fastai(single)  # alone in its batch, an item cannot change places
     return found
 
 
 def _scan_torch(original: torch.utils.data.DataLoader[Any]) -> list[Place]:
-    size = original.batch_size or 1
-    collate = original.collate_fn if original.batch_size or original.batch_sampler else None
+    collate = original.collate_fn if original.batch_size or original.batch_sampler else default_collate
+    # A `collate_fn` of the user's may sort or drop rows, so it gets one item at a time.
+    size = (original.batch_size or 1) if collate is default_collate else 1
     dl = torch.utils.data.DataLoader(original.dataset, size, collate_fn=collate)
     found: list[Place] = []
     for number, batch in enumerate(_with_progress(dl)):
-        n_rows, first = batch_size(batch), number * size
-        is_last = not _has_length(dl) or first + n_rows == len(original.dataset)  # type: ignore[arg-type]
-        # A `collate_fn` may drop rows or put time first.
-        indices = (
-            list(range(first, first + n_rows)) if n_rows == size or (n_rows < size and is_last) else None
-        )
+        n_rows = batch_size(batch)
+        indices = [number] * n_rows if size == 1 else list(range(number * size, number * size + n_rows))
         found += _bad_places(dl, batch, indices)
     return found
 
 
-def _has_length(dl: Any) -> bool:
-    try:
-        return len(dl) > 0
-    except TypeError:
-        return False
-
-
 def _with_progress(dl: Any) -> Any:
-    return progress_bar(dl, total=len(dl) if _has_length(dl) else "noinfer", leave=False)
+    try:
+        total = len(dl)
+    except TypeError:
+        return progress_bar(dl, total="noinfer", leave=False)
+    return progress_bar(dl, total=total, leave=False) if total else ()
 
 
 def _bad_places(dl: Any, batch: Any, indices: list[int] | None) -> Iterator[Place]:

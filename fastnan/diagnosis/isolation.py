@@ -1,18 +1,16 @@
 """Keep a replay from leaving a trace in the model, and from reaching other ranks."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fastnan.nested import map_tensors
-from fastnan.randomness import RandomState
+from fastnan.randomness import RandomState, generator_rewinds
 from fastnan.ranks import PARALLEL_WRAPPERS, bare
 from fastnan.snapshot import ModuleList, Snapshot, rebind
 from fastnan.torch_internals import (
@@ -43,8 +41,7 @@ class Isolation:
         self._weights = [(p, p.data, p.grad, p.requires_grad) for p in self.parameters if not is_lazy(p)]
         self.devices = {*devices, *(parameter.device for parameter in self.parameters)}
         self._random = RandomState.capture(self.devices)
-        attributes = (value for module in self._modules.custom for value in vars(module).values())
-        self._rewinds = [rewind for value in attributes if (rewind := _rewinder(value))]
+        self._rewinds = generator_rewinds(self._modules.custom)
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -107,16 +104,3 @@ def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         device = next(wrapper.parameters()).device
         args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
     return wrapper.module(*args, **kwargs)
-
-
-def _rewinder(value: Any) -> Callable[[], Any] | None:
-    """Return a function that rewinds a module's own random generator to where it is now."""
-    if isinstance(value, torch.Generator):
-        return partial(value.set_state, value.get_state())
-    if isinstance(value, np.random.RandomState):
-        return partial(value.set_state, value.get_state())
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if type(value) is random.Random:
-        return partial(value.setstate, value.getstate())
-    return None

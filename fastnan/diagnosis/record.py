@@ -1,7 +1,7 @@
 """What a diagnosis found, as frozen records that hold no tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Literal
 
@@ -76,7 +76,7 @@ class Diagnosis:
     cell: str | None = None  # a readable name for `file`, where that is a notebook cell
     context: tuple[str, ...] = ()  # the source lines around `line`
     context_start: int | None = None  # the number of the first of them
-    mentions: tuple[Mention, ...] = ()
+    mentions: tuple[Mention, ...] = field(default=(), compare=False)  # these vary with the caller
 
     @property
     def location(self) -> str | None:

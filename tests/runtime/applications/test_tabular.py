@@ -1,7 +1,5 @@
 """fastai's tabular and collaborative filtering applications."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,7 +55,7 @@ def test_incident_file_gives_the_same_diagnosis(houses, tmp_path):
     learn.fit(3, cbs=guard)
     saved = load_incident(next(tmp_path.glob("*.pt")))
     replayed = saved.replay(learn.model, lambda model, batch: learn.loss_func(model(*batch[:2]), batch[2]))
-    assert replace(replayed, mentions=()) == guard.incidents[0].diagnosis
+    assert replayed == guard.incidents[0].diagnosis
 
 
 def test_constant_column_standardised_by_hand(houses):
