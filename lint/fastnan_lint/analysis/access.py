@@ -78,7 +78,8 @@ def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
 
 
 def read_attribute(run: Interpreter, node: cst.Attribute) -> Value:
-    return attribute_of(run, used_as_container(run.evaluate(node.value), node.value), node)
+    base = run.evaluate(node.value)
+    return attribute_of(run, used_as_container(base, node.value) if base.kind is Kind.SCALAR else base, node)
 
 
 def attribute_of(run: Interpreter, base: Value, node: cst.Attribute) -> Value:

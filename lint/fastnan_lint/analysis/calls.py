@@ -200,7 +200,8 @@ def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
         _take_operands_from_keywords(step, step.node)
     if spelling.startswith(("clamp_max", "clamp_min")) and "max" in step.keywords:
         step.name = "clamp"
-    if step.library == "torch" and step.operand_nodes and step.name in _ON_TENSORS:
+    is_tensor = bool(step.args) and step.args[0].kind is Kind.TENSOR
+    if step.library == "torch" and step.operand_nodes and step.name in _ON_TENSORS and not is_tensor:
         step.args = [
             as_array(run, guesses.used_as_tensor(step.args[0], step.operand_nodes[0]), Kind.TENSOR),
             *step.args[1:],

@@ -41,9 +41,9 @@ def _expression(run: Interpreter, node: cst.Expr) -> bool:
 def _forget_zeros(run: Interpreter, call: cst.Call) -> None:
     """A call that is made for its effect may fill the zeros that it is given, as `all_reduce` does."""
     for arg in call.args:
-        if isinstance(arg.value, cst.Name) and run.frame.scope.owner_of(arg.value.value):
-            value = run.evaluate(arg.value)
-            if value.is_array and value.range.constant == 0:
+        if type(arg.value) is cst.Name:
+            value = run.state.slots.get((run.frame.scope, arg.value.value))
+            if value is not None and value.range.constant == 0 and value.is_array:
                 update(run, arg.value, run.unknown(Value(value.kind, source=Source.SETTING, grad=value.grad)))
 
 
