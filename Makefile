@@ -9,9 +9,11 @@ install: .venv/dev.stamp
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# One stamp for each extra, so that the demo installs no development tools.
+# One stamp for each extra, so that the demo installs no development tools. pip compiles no bytecode for
+# an editable install, and the linter's start-up is mostly imports.
 .venv/%.stamp: pyproject.toml settings.ini | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m compileall -q lint
 	touch $@
 
 demo: .venv/fastai.stamp

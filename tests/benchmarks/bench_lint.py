@@ -1,5 +1,6 @@
 """fastnan-lint's speed against libcst's own, and how its time and memory grow."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -9,8 +10,6 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from tests.benchmarks.paired import paired_ratios, summary
 
@@ -74,7 +73,7 @@ def whole_package(scratch):
         for file in files:
             libcst.parse_module(file.read_bytes())
 
-    ratios, seconds = paired_ratios(parse, lambda: lint(package), pairs=5)
+    ratios, seconds = paired_ratios(parse, lambda: lint(package), pairs=9)
     print(f"torchvision ({lines} lines) over a bare parse ({seconds:.2f} s): {summary(ratios)}; target 1.4")
 
 
@@ -93,6 +92,8 @@ def one_file(scratch):
 if __name__ == "__main__":
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    # pip compiles what it installs, libcst included, but not an editable checkout.
+    compileall.compile_dir(Path(find_spec("fastnan_lint").origin).parent, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         for measure in (linearity, one_file, whole_package):
             measure(Path(folder))
