@@ -27,7 +27,7 @@ def counted(number: int, noun: str) -> str:
 class Reporter:
     """The messages of one fit."""
 
-    def __init__(self, write: Callable[[str], None] = say) -> None:
+    def __init__(self, write: Callable[[str], None]) -> None:
         self.write = write
         self.n_incidents = 0
         self._streak = 0

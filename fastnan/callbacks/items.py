@@ -48,7 +48,9 @@ def _tracker(dl: Any) -> _ItemTracker | None:
     return tracker if isinstance(tracker, _ItemTracker) else None
 
 
-def _has_one_item_a_row(source: Any) -> bool:
+def can_track(dl: Any) -> bool:
+    """Is each row of this loader's batches one item, in the order it was drawn?"""
+    source = _source(dl)
     if not isinstance(source, DataLoader) or not source.indexed or source.bs is None:
         return False
     # A language model's loader cuts rows from a stream, and a custom one may do anything.
@@ -71,15 +73,11 @@ def _module_of(function: Any) -> str:
     return str(getattr(getattr(function, "func", function), "__module__", ""))
 
 
-def can_track(dl: Any) -> bool:
-    """Is each row of this loader's batches one item, in the order it was drawn?"""
-    return _has_one_item_a_row(_source(dl))
-
-
 def track(dl: Any) -> None:
     """Call before a pass over `dl`."""
     untrack(dl)
-    if _has_one_item_a_row(source := _source(dl)):
+    if can_track(dl):
+        source = _source(dl)
         source.do_item = _ItemTracker(source)
 
 

@@ -18,21 +18,22 @@ _MARKED = f"{_LINE};background:rgba(217,83,79,.25);color:inherit;font-weight:bol
 _CELL = "text-align:left;padding:.15em 1.2em .15em 0;border:none;background:none"
 _TABLE = "border-collapse:collapse;margin:.5em 0;width:auto;font-size:.9em"
 _QUIET = "opacity:.7;font-size:.9em"
+# Jupyter would typeset whatever lies between two dollar signs.
+_NO_MATHJAX = "tex2jax_ignore mathjax_ignore"
 
 
 class _Markup(str):
     """Text that is already HTML."""
 
 
-def _element(tag: str, *children: object, style: str = "") -> _Markup:
+def _element(tag: str, *children: object, style: str = "", classes: str = "") -> _Markup:
     inner = "".join(
         child if isinstance(child, _Markup) else escape(printable(str(child))) for child in children
     )
-    # Jupyter's MathJax would typeset whatever lies between two dollar signs.
-    attributes = (
-        f' class="tex2jax_ignore mathjax_ignore" style="{style}"' if style == _CARD else f' style="{style}"'
+    attributes = "".join(
+        f' {name}="{value}"' for name, value in (("class", classes), ("style", style)) if value
     )
-    return _Markup(f"<{tag}{attributes if style else ''}>{inner}</{tag}>")
+    return _Markup(f"<{tag}{attributes}>{inner}</{tag}>")
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup:
@@ -50,15 +51,10 @@ def _number(value: float | None) -> str | None:
 def _source(diagnosis: Diagnosis) -> list[_Markup]:
     if not diagnosis.context or diagnosis.context_start is None:
         return []
-    lines = (
-        _element(
-            "mark" if is_faulty else "span",
-            f"{n:>4}  {text.expandtabs(4)}",
-            style=_MARKED if is_faulty else _LINE,
-        )
-        for n, text in enumerate(diagnosis.context, diagnosis.context_start)
-        for is_faulty in [n == diagnosis.line]
-    )
+    lines = []
+    for number, text in enumerate(diagnosis.context, diagnosis.context_start):
+        tag, style = ("mark", _MARKED) if number == diagnosis.line else ("span", _LINE)
+        lines.append(_element(tag, f"{number:>4}  {text.expandtabs(4)}", style=style))
     return [_element("pre", *lines, style=_CODE)]
 
 
@@ -98,6 +94,7 @@ def incident_html(incident: "Incident") -> _Markup:
         *(_element("div", note) for note in incident.notes),
         *(_element("div", line, style=_QUIET) for line in incident.measurements()),
         style=_CARD,
+        classes=_NO_MATHJAX,
     )
 
 
