@@ -1,1 +1,1 @@
-"""Reading scripts and notebooks, and writing them back with every other byte intact."""
+"""Reading and parsing scripts and notebooks, and writing them back with every other byte intact."""

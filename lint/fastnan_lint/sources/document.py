@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from fastnan_lint.edits import Edit, MaskedText
+from fastnan_lint.sources.edits import Edit, MaskedText
 
 CellNumber = int | None  # None for a script, which is one cell
 CellEdits = Mapping[CellNumber, Sequence[Edit]]

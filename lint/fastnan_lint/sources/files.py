@@ -6,7 +6,7 @@ import os
 from typing import BinaryIO
 
 from fastnan_lint.findings import SourceError
-from fastnan_lint.limits import MAX_CODE_SIZE, MAX_NOTEBOOK_SIZE, MEGABYTE
+from fastnan_lint.sources.limits import MAX_CODE_SIZE, MAX_NOTEBOOK_SIZE, MEGABYTE
 
 # Tells whether a file has changed: its size, and when it was last written.
 Stamp = tuple[int, int]

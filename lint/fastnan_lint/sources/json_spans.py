@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from fastnan_lint.edits import Edit
+from fastnan_lint.sources.edits import Edit
 
 _DECODER = json.JSONDecoder()
 _PUNCTUATION = re.compile(r"[ \t\r\n,:]*")

@@ -5,9 +5,9 @@ IPython's own transformer hides the body of `%%time` in a string and moves lines
 
 import re
 
-from fastnan_lint.edits import Edit, MaskedText
-from fastnan_lint.lexing import logical_line_end
-from fastnan_lint.parsing import python_error
+from fastnan_lint.sources.edits import Edit, MaskedText
+from fastnan_lint.sources.lexing import logical_line_end
+from fastnan_lint.sources.parsing import python_error
 
 # Magics whose argument, or whose cell, is Python.
 _RUNS_A_STATEMENT = "time|timeit|prun|memit|debug"

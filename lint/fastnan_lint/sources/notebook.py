@@ -6,11 +6,11 @@ from bisect import bisect_right
 from functools import cached_property
 from typing import Any
 
-from fastnan_lint.edits import MaskedText, apply_edits
 from fastnan_lint.findings import SourceError
-from fastnan_lint.limits import check_code_size
 from fastnan_lint.sources.document import CellEdits, CellNumber
+from fastnan_lint.sources.edits import MaskedText, apply_edits
 from fastnan_lint.sources.json_spans import StoredText, elements, member
+from fastnan_lint.sources.limits import check_code_size
 from fastnan_lint.sources.magics import mask_magics
 from fastnan_lint.sources.script import decode
 

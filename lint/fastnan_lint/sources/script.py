@@ -3,10 +3,10 @@
 import codecs
 import re
 
-from fastnan_lint.edits import MaskedText, apply_edits
 from fastnan_lint.findings import SourceError
-from fastnan_lint.limits import check_code_size
 from fastnan_lint.sources.document import CellEdits, CellNumber
+from fastnan_lint.sources.edits import MaskedText, apply_edits
+from fastnan_lint.sources.limits import check_code_size
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _FIRST_LINES = re.compile(rb"(?:[^\r\n]*(?:\r\n?|\n)?){2}")

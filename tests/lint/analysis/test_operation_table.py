@@ -17,7 +17,7 @@ from fastnan_lint.analysis.precision import round_number
 from fastnan_lint.analysis.statements import EXECUTORS
 from fastnan_lint.analysis.value import Kind, Value
 
-from tests.lint.analysis.harness import cases, codes
+from tests.lint.source_harness import cases, codes
 
 ENDS = [-30, -2, -1, -0.5, -0.01, 0, 0, 0.01, 0.5, 1, 1, 2, 30]
 MODULES = {"torch": torch, "F": F, "torch.linalg": torch.linalg, "torch.special": torch.special, "np": np}

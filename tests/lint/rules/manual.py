@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastnan_lint.rules import RULES
 
-from tests.lint.analysis.harness import lint
+from tests.lint.source_harness import lint
 
 PAGE = Path(__file__).parents[3] / "nbs" / "07_rules.ipynb"
 TITLE = "# Rules\n\n> What fastnan-lint reports, with a failing and a mended example of each rule."

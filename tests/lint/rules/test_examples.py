@@ -5,7 +5,7 @@ import torch
 from fastnan_lint.catalogue import Code
 from fastnan_lint.rules import RULES
 
-from tests.lint.analysis.harness import lint
+from tests.lint.source_harness import lint
 
 each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=lambda rule: rule.name)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fastnan_lint.catalogue import Code
 
-from tests.lint.analysis.harness import lint
+from tests.lint.source_harness import lint
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CODES = {

@@ -3,7 +3,7 @@
 import pytest
 from fastnan_lint.catalogue import Code
 
-from tests.lint.analysis.harness import cases, codes
+from tests.lint.source_harness import cases, codes
 
 BY_DEFAULT = {
     Code.UNGUARDED_LOG: """

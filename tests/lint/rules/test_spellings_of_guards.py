@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lint.analysis.harness import cases, codes
+from tests.lint.source_harness import cases, codes
 
 PROVEN = """
 x / (x.sum() + eps)

@@ -1,0 +1,1 @@
+"""One file in, findings or new bytes out."""

@@ -1,0 +1,101 @@
+"""The command line."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from fastnan_lint.findings import UsageError
+from fastnan_lint.project.rule_selectors import nearest
+
+FORMATS = ("full", "concise", "json", "github", "sarif")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see --help)")
+
+
+def _comma_separated(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _build_parser() -> _Parser:
+    parser = _Parser(
+        prog="fastnan-lint",
+        usage="%(prog)s [OPTION ...] [PATH ...]",
+        description="Find code that can produce NaN or inf, in Python files and notebooks.",
+        epilog="Exit codes: 0 clean, 1 findings, 2 error. Settings: [tool.fastnan] in pyproject.toml.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="a file, a folder, or - for standard input (default: .)"
+    )
+    listed: dict[str, Any] = {"type": _comma_separated, "action": "extend"}
+
+    add = parser.add_argument_group("rules").add_argument
+    add("--select", metavar="CODES", help="report only these codes or prefixes, with commas", **listed)
+    add("--ignore", metavar="CODES", help="do not report these codes or prefixes", **listed)
+    add("--per-file-ignores", metavar="PATTERN:CODES", help="do not report these in matching files", **listed)
+    add(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        help="also report risky operations on values about which nothing is known",
+    )
+
+    add = parser.add_argument_group("files").add_argument
+    add("--exclude", metavar="PATTERNS", help="leave out what matches, written as in .gitignore", **listed)
+    add("--force-exclude", action="store_true", help="apply exclusions to the paths named here too")
+    add("--stdin-filename", metavar="PATH", help="the name of standard input, for settings and reports")
+
+    add = parser.add_argument_group("fixes").add_argument
+    add("--fix", action="store_true", help="apply the fixes that keep the mathematics")
+    add("--unsafe-fixes", action="store_true", help="with --fix or --diff: also those that change values")
+    add("--diff", action="store_true", help="show the fixes as a diff, and write nothing")
+    add("--add-ignores", action="store_true", help="silence every current finding with a comment")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output-format", choices=FORMATS, help="default: full on a terminal, concise elsewhere")
+    add("--statistics", action="store_true", help="count the findings of each rule instead of listing them")
+    add("--explain", metavar="CODE", help="describe a rule, with a bad and a good example")
+    add("--list-rules", action="store_true", help="list the rules")
+    add("--version", action="store_true", help="show the version")
+    return parser
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _build_parser()
+    # Intermixed parsing lets options follow paths, but mishandles `--` on some versions of Python.
+    split = argv.index("--") if "--" in argv else len(argv)
+    arguments, unknown = parser.parse_known_intermixed_args(argv[:split])
+    arguments.paths += argv[split + 1 :]
+    if unknown:
+        flags = [f"--{name.replace('_', '-')}" for name in vars(arguments) if name != "paths"]
+        option = unknown[0].partition("=")[0]
+        parser.error(f"unknown option '{option}'; did you mean '{nearest(option, flags)}'?")
+    if arguments.add_ignores and (arguments.fix or arguments.diff):
+        parser.error("--add-ignores cannot be combined with --fix or --diff")
+    if arguments.statistics and arguments.output_format in ("github", "sarif"):
+        parser.error(f"--statistics has no {arguments.output_format} format")
+    if arguments.diff and (arguments.statistics or arguments.output_format in ("json", "github", "sarif")):
+        parser.error("--diff prints a diff, so it cannot be combined with --statistics or another format")
+    if not arguments.paths:
+        arguments.paths = ["." if arguments.stdin_filename is None else "-"]
+    if "-" not in arguments.paths and arguments.stdin_filename is not None:
+        parser.error("--stdin-filename names standard input, so give - as the path")
+    return arguments
+
+
+def settings_table(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags that are settings, in the shape of `[tool.fastnan]`."""
+    table = {key: getattr(arguments, key) for key in ("select", "ignore", "exclude", "strict")}
+    if arguments.per_file_ignores:
+        codes_by_pattern, pattern = defaultdict(list), ""
+        for word in arguments.per_file_ignores:
+            own_pattern, _, code = word.rpartition(":")
+            pattern = own_pattern or pattern  # `a.py:NAN001,NAN002`
+            if not pattern:
+                raise UsageError(f"--per-file-ignores: expected PATTERN:CODE, not '{word}'")
+            codes_by_pattern[pattern].append(code.strip())
+        table["per-file-ignores"] = codes_by_pattern
+    return {key: value for key, value in table.items() if value is not None}

@@ -1,0 +1,95 @@
+"""All the work on one file, short of writing it. Runs in a worker process."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fastnan_lint.checking.checked_file import CheckedFile
+from fastnan_lint.checking.rewriting import add_ignores, apply_fixes
+from fastnan_lint.checking.selection import Selection
+from fastnan_lint.findings import Finding, Problem, SourceError
+from fastnan_lint.sources.files import Stamp, read_file
+
+Action = Literal["check", "fix", "diff", "add-ignores"]
+
+
+@dataclass(frozen=True)
+class Job:
+    path: str
+    name: str  # as it is shown
+    selection: Selection
+    action: Action
+    unsafe_fixes: bool
+    data: bytes | None = None  # standard input; otherwise `path` is read
+
+    def size(self) -> int:
+        try:
+            return os.path.getsize(self.path) if self.data is None else len(self.data)
+        except OSError:
+            return 0
+
+
+@dataclass(frozen=True)
+class Change:
+    """A rewrite that has not been written yet."""
+
+    data: bytes
+    stamp: Stamp | None  # of the file when it was read
+    count: int
+    findings_left: list[Finding]
+    diff: str
+
+
+@dataclass
+class Outcome:
+    path: str
+    name: str
+    findings: list[Finding] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    change: Change | None = None
+
+
+def crashed(job: Job) -> Outcome:
+    problem = Problem(job.name, "internal error: the process that was checking it died")
+    return Outcome(job.path, job.name, problems=[problem])
+
+
+def run_job(job: Job) -> Outcome:
+    """Never raises: one file's trouble must not cost the others their check."""
+    outcome = Outcome(job.path, job.name)
+    try:
+        data, stamp = read_file(job.path) if job.data is None else (job.data, None)
+        checked = CheckedFile(job.name, data, job.selection)
+        outcome.problems += checked.problems
+        outcome.findings += checked.findings()
+        if job.action != "check":
+            outcome.change = _change(job, checked, stamp)
+    except SourceError as error:
+        outcome.problems.append(Problem(job.name, str(error)))
+    except (RecursionError, MemoryError):
+        outcome.problems.append(Problem(job.name, "too complex: the check ran out of stack or memory"))
+    except BaseException as error:  # a panic in libcst's parser is no `Exception`
+        outcome.problems.append(Problem(job.name, f"internal error: {error!r} in {_origin(error)}"))
+    return outcome
+
+
+def _change(job: Job, before: CheckedFile, stamp: Stamp | None) -> Change | None:
+    if job.action == "add-ignores":
+        after, count = add_ignores(before)
+    else:
+        after, count = apply_fixes(before, unsafe=job.unsafe_fixes)
+    if not count:
+        return None
+    diff = ""
+    if job.action == "diff":
+        from fastnan_lint.cli.output.diff import unified_diff
+
+        diff = unified_diff(before, after)
+    return Change(after.data, stamp, count, after.findings(), diff)
+
+
+def _origin(error: BaseException) -> str:
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{os.path.basename(frame.filename)}:{frame.lineno}"

@@ -1,0 +1,71 @@
+"""What the command says about itself and its rules. Imports are late, because most runs need none of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fastnan_lint.cli.output.escaping import inert_json
+from fastnan_lint.findings import Finding
+from fastnan_lint.project.rule_selectors import unknown_code
+
+if TYPE_CHECKING:
+    from fastnan_lint.rules import Rule
+
+
+def version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("fastnan")
+    except metadata.PackageNotFoundError:  # run from a checkout that is not installed
+        return "unknown"
+
+
+def _rules() -> list["Rule"]:
+    from fastnan_lint.rules import RULES
+
+    return [RULES[code] for code in sorted(RULES)]
+
+
+def _described(rule: "Rule") -> dict[str, object]:
+    fields = ("code", "name", "summary", "strict_only", "explanation", "bad", "good")
+    return {name: getattr(rule, name) for name in fields}
+
+
+def _summary(rule: "Rule") -> str:
+    return rule.summary + " (strict only)" * rule.strict_only
+
+
+def rule_list(*, as_json: bool) -> str:
+    rules = _rules()
+    if as_json:
+        return inert_json([_described(rule) for rule in rules])
+    width = max(len(rule.name) for rule in rules)
+    return "\n".join(f"{rule.code}  {rule.name:{width}}  {_summary(rule)}" for rule in rules)
+
+
+def explanation(word: str, *, as_json: bool) -> str:
+    """Describe the rule with this code or name."""
+    import textwrap
+
+    rule = next((rule for rule in _rules() if word.upper() == rule.code or word == rule.name), None)
+    if rule is None:
+        raise unknown_code(word, "--explain")
+    if as_json:
+        return inert_json(_described(rule))
+    paragraphs = textwrap.dedent(rule.explanation).strip().split("\n\n")
+    sections = [f"{rule.code} {rule.name}: {_summary(rule)}"]
+    sections += [textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False) for text in paragraphs]
+    for title, example in (("Bad:", rule.bad), ("Good:", rule.good)):
+        sections += [title, textwrap.indent(textwrap.dedent(example).strip("\n"), "    ")]
+    return "\n\n".join(sections)
+
+
+def statistics(findings: Sequence[Finding], *, as_json: bool) -> list[str]:
+    """Return the number of findings of each rule, the most frequent first."""
+    names = {rule.code: rule.name for rule in _rules()}
+    counts = sorted(Counter(finding.code for finding in findings).items(), key=lambda row: (-row[1], row[0]))
+    if as_json:
+        return [inert_json([{"code": code, "name": names[code], "count": count} for code, count in counts])]
+    width = len(str(counts[0][1])) if counts else 0
+    return [f"{count:{width}}  {code}  {names[code]}" for code, count in counts]

@@ -1,0 +1,77 @@
+"""The formats for people."""
+
+from collections.abc import Iterator, Sequence
+
+from fastnan_lint.cli.output.escaping import display_width, printable
+from fastnan_lint.findings import Finding, Place, Problem
+
+_BOLD, _RED, _BLUE = "1", "1;31", "1;34"
+# Of a very long line, this many characters are shown on either side of the finding's start.
+_CONTEXT = 120
+_FIX_FLAGS = {"safe": " (--fix does this)", "unsafe": " (--fix --unsafe-fixes does this)", None: ""}
+
+
+def _paint(text: str, style: str, colour: bool) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if colour else text
+
+
+def location(path: str, place: Place | None) -> str:
+    if place is None:
+        return printable(path)
+    cell = "" if place.cell is None else f":cell {place.cell}"
+    return printable(f"{path}{cell}:{place.line}:{place.column}")
+
+
+def problem_line(problem: Problem) -> str:
+    return printable(f"{location(problem.path, problem.place)}: error: {problem.cause}")
+
+
+def concise(finding: Finding, colour: bool) -> str:
+    where = _paint(location(finding.path, finding.start), _BOLD, colour)
+    return f"{where}: {_paint(finding.code, _RED, colour)} {printable(finding.message)}"
+
+
+def full(finding: Finding, colour: bool) -> str:
+    before, marked, after = _excerpt(finding)
+    number = str(finding.start.line)
+    margin = " " * len(number)
+    carets = " " * display_width(before) + _paint("^" * max(display_width(marked), 1), _RED, colour)
+    lines = [
+        concise(finding, colour),
+        _paint(f"{margin} |", _BLUE, colour),
+        f"{_paint(f'{number} |', _BLUE, colour)} {printable(before + marked + after)}",
+        f"{_paint(f'{margin} |', _BLUE, colour)} {carets}",
+    ]
+    notes = {"evidence": finding.evidence, "fix": finding.advice + _FIX_FLAGS[finding.fixable]}
+    for label, note in notes.items():
+        if note:
+            lines.append(f"{_paint(f'{margin} = {label}:', _BLUE, colour)} {printable(note)}")
+    return "\n".join(lines) + "\n"
+
+
+def _excerpt(finding: Finding) -> tuple[str, str, str]:
+    """Return the finding's first line: the part before it, its own part, and the rest."""
+    line, start = finding.source_line, finding.start.column - 1
+    end = finding.end.column - 1 if finding.end.line == finding.start.line else len(line)
+    first, last = max(start - _CONTEXT, 0), start + _CONTEXT
+    parts = (
+        "..." * (first > 0) + line[first:start],
+        line[start : min(end, last)],
+        line[end:last] + "..." * (len(line) > last),
+    )
+    before, marked, after = (printable(part.replace("\t", "    ")) for part in parts)
+    return before, marked, after
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def summary(findings: Sequence[Finding]) -> Iterator[str]:
+    if not findings:
+        yield "No findings."
+        return
+    yield f"{counted(len(findings), 'finding')} in {counted(len({f.path for f in findings}), 'file')}."
+    for safety, flags in (("safe", "--fix"), ("unsafe", "--fix --unsafe-fixes")):
+        if count := sum(finding.fixable == safety for finding in findings):
+            yield f"{count:,} can be fixed with {flags}."

@@ -1,0 +1,1 @@
+"""What surrounds a file: its settings, the files beside it, and what git ignores."""

@@ -1,0 +1,13 @@
+"""A proposed fix."""
+
+from dataclasses import dataclass
+
+from fastnan_lint.findings import Safety
+from fastnan_lint.sources.edits import Edit
+
+
+@dataclass(frozen=True)
+class Fix:
+    safety: Safety  # "safe" keeps the mathematics; "unsafe" changes values or behaviour
+    edits: tuple[Edit, ...]  # to the text of the hazard's cell
+    new_import: Edit | None = None  # apart, because many fixes may share it

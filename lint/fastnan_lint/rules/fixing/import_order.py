@@ -1,0 +1,45 @@
+"""Which imports have not run yet at a place. The analysis sees a file's names all at once; a fix must not."""
+
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
+
+from fastnan_lint.analysis.names import dotted_text, star_names
+from fastnan_lint.sources.parsed_cell import ParsedCell
+
+
+class ImportOrder:
+    """The top-level imports of a script, or of a notebook's cells."""
+
+    def __init__(self, cells: Sequence[ParsedCell]) -> None:
+        statements = [statement for cell in cells for statement in cell.module.body]
+        self._order: dict[cst.CSTNode, int] = {statement: index for index, statement in enumerate(statements)}
+        self._first_import: dict[str, int] = {}
+        for index, statement in enumerate(statements):
+            is_for_checkers = isinstance(statement, cst.If) and "TYPE_CHECKING" in (
+                dotted_text(statement.test) or ""
+            )
+            runs_at = len(statements) if is_for_checkers else index
+            for name in _imported_names(statement):
+                self._first_import[name] = min(runs_at, self._first_import.get(name, runs_at))
+
+    def missing_at(self, node: cst.CSTNode, cell: ParsedCell) -> set[str]:
+        """Return the names that are imported only after `node`, or only for type checkers."""
+        while node not in self._order:
+            node = cell.parent(node)
+        return {name for name, index in self._first_import.items() if index > self._order[node]}
+
+
+def _imported_names(node: cst.CSTNode) -> Iterator[str]:
+    match node:
+        case cst.ImportFrom(names=cst.ImportStar()):
+            yield from star_names(dotted_text(node.module) or "")
+        case cst.Import(names=[*aliases]) | cst.ImportFrom(names=[*aliases]):
+            yield from (
+                (alias.evaluated_alias or alias.evaluated_name).partition(".")[0] for alias in aliases
+            )
+        case cst.If(body=block) | cst.Try(body=block) | cst.With(body=block):
+            yield from _imported_names(block)
+        case cst.IndentedBlock() | cst.SimpleStatementLine() | cst.SimpleStatementSuite():
+            for statement in node.body:
+                yield from _imported_names(statement)

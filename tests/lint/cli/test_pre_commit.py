@@ -1,0 +1,94 @@
+"""The hook, installed and run by the real pre-commit.
+
+Nothing is downloaded: pip finds the base dependencies and the build backend in a folder of links to the
+installed ones. torch is not among them, so the hook is shown to need none.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.lint.command_harness import FIXABLE, FIXED, LOG, notebook, read, write
+
+ROOT = Path(__file__).parents[3]
+
+
+def link_installed(requirements, folder):
+    for requirement in map(Requirement, requirements):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            distribution = metadata.distribution(requirement.name)
+            for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+                if not (folder / name).exists():
+                    (folder / name).symlink_to(distribution.locate_file(name))
+            link_installed(distribution.requires or [], folder)
+
+
+def commit_all(folder):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--no-verify", "-m", "Add all"]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, text=True).strip()
+
+
+@pytest.fixture(scope="module")
+def hook(tmp_path_factory):
+    """Return a repository that holds the working tree's hook, and its commit."""
+    folder = tmp_path_factory.mktemp("hook")
+    for name in ("fastnan", "lint"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "settings.ini", "README.md", ".pre-commit-hooks.yaml"):
+        shutil.copy(ROOT / name, folder)
+    return folder, commit_all(folder)
+
+
+@pytest.fixture
+def pre_commit(tmp_path_factory):
+    packages = tmp_path_factory.mktemp("packages")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    link_installed(project["project"]["dependencies"] + project["build-system"]["requires"], packages)
+    environment = os.environ | {
+        "PRE_COMMIT_HOME": str(tmp_path_factory.mktemp("cache")),
+        "PYTHONPATH": str(packages),
+        "PIP_NO_INDEX": "1",
+        "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this as "build isolation: 0"
+        "VIRTUALENV_NO_PERIODIC_UPDATE": "1",
+        "PATH": str(Path(shutil.which("git")).parent),  # so that only the hook's own script can be found
+    }
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "pre_commit", *arguments, "--all-files"]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    write("train.py", FIXABLE)
+    write("nbs/explore.ipynb", notebook("%matplotlib inline", FIXABLE))
+    write("vendored/old.py", LOG)
+    write("pyproject.toml", '[tool.fastnan]\nexclude = ["vendored"]\n')
+    return run
+
+
+def test_try_repo_reports_scripts_and_notebooks(hook, pre_commit):
+    commit_all(".")
+    run = pre_commit("try-repo", hook[0], "fastnan-lint")
+    assert run.returncode == 1, run.stdout
+    reported = [line.partition(": NAN006")[0] for line in run.stdout.splitlines() if ": NAN" in line]
+    assert reported == ["nbs/explore.ipynb:cell 2:5:12", "train.py:5:12"]
+    assert read("train.py") == FIXABLE
+
+
+def test_the_hook_fixes_and_then_passes(hook, pre_commit):
+    # `try-repo` cannot pass arguments to a hook; a configuration can.
+    config = (
+        f"repos:\n- repo: {hook[0]}\n  rev: '{hook[1]}'\n  hooks:\n  - id: fastnan-lint\n    args: [--fix]\n"
+    )
+    write(".pre-commit-config.yaml", config)
+    commit_all(".")
+    assert "files were modified by this hook" in pre_commit("run").stdout
+    assert (read("train.py"), read("nbs/explore.ipynb")) == (FIXED, notebook("%matplotlib inline", FIXED))
+    assert pre_commit("run").returncode == 0
