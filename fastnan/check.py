@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastnan import finite
 from fastnan.incident import NonFiniteError
-from fastnan.report import say
+from fastnan.reporting.log import say
 from fastnan.settings import require_count
-from fastnan.torch_internals import as_plain_tensors
+from fastnan.tensors import finite
+from fastnan.tensors.torch_internals import as_plain_tensors
 
 Parameters = nn.Module | Tensor | Mapping[str, Tensor] | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 Loss = Tensor | float | Mapping[str, Tensor | float]

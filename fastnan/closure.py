@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fastnan.check import Parameters, find_problem, named_losses, named_parameters
-from fastnan.finite import as_number
+from fastnan.diagnosis.refusal import refused_a_nan
 from fastnan.incident import NonFiniteError
-from fastnan.refusal import refused_a_nan
+from fastnan.tensors.finite import as_number
 
 
 def safe_closure(

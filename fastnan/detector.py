@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from fastnan import finite
-from fastnan.nested import tensors_in
-from fastnan.report import say
+from fastnan.reporting.log import say
 from fastnan.settings import require_flags
-from fastnan.torch_internals import as_plain_tensors
+from fastnan.tensors import finite
+from fastnan.tensors.nested import tensors_in
+from fastnan.tensors.torch_internals import as_plain_tensors
 
 Ignored = str | nn.Module | type[nn.Module]
 Phase = Literal["forward", "backward"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fastnan.diagnosis.record import Diagnosis, printable
-from fastnan.views.html import incident_html
+from fastnan.reporting.html import incident_html
 
 Trigger = Literal[
     "loss",

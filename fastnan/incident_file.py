@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastnan.diagnosis import Diagnosis, Mention, Operand, investigate, model_state
-from fastnan.diagnosis.isolation import Isolation
-from fastnan.diagnosis.portable import pack, unpack
-from fastnan.diagnosis.replay import Step
+from fastnan.diagnosis import Diagnosis, Mention, Operand, investigate
+from fastnan.diagnosis.replay import model_state
+from fastnan.diagnosis.replay.isolation import Isolation
+from fastnan.diagnosis.replay.portable import pack, unpack
+from fastnan.diagnosis.replay.replayer import Step
 from fastnan.incident import Damage, Incident
-from fastnan.nested import tensors_in
-from fastnan.randomness import RandomState
+from fastnan.tensors.nested import tensors_in
+from fastnan.tensors.randomness import RandomState
 
 FORMAT = "fastnan incident"
 VERSION = 1

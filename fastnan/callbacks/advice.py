@@ -6,8 +6,8 @@ import torch
 from fastai.learner import Learner
 
 from fastnan.diagnosis.record import Diagnosis
-from fastnan.finite import stored_values
-from fastnan.nested import batch_size, nonfinite_rows
+from fastnan.tensors.finite import stored_values
+from fastnan.tensors.nested import batch_size, nonfinite_rows
 
 _DIVERGED_WEIGHT = 1e3
 FOR_DIVERGENCE = 'NanGuard(action="rollback") would go back and lower the learning rate'

@@ -7,8 +7,8 @@ from fastai.learner import Learner
 from fastprogress.fastprogress import ConsoleProgressBar
 
 from fastnan.callbacks.fastai_internals import is_exporting, release_batch
-from fastnan.ranks import Ranks
-from fastnan.report import say
+from fastnan.reporting.log import say
+from fastnan.tensors.ranks import Ranks
 
 
 class TrainingCallback(Callback):

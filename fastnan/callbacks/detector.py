@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fastnan.callbacks.base import TrainingCallback
 from fastnan.callbacks.fastai_internals import is_inferring, unwrap_batches, wrap_batches
 from fastnan.detector import Ignored, NanDetector, Sighting
-from fastnan.ranks import bare
 from fastnan.settings import require_flags
+from fastnan.tensors.ranks import bare
 
 
 @dataclass

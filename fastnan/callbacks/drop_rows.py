@@ -15,10 +15,10 @@ from fastnan.callbacks import items
 from fastnan.callbacks.base import RaiseAfterFit, TrainingCallback, say_beside_bar
 from fastnan.callbacks.neighbours import find, mute_for_batch
 from fastnan.incident import NonFiniteError
-from fastnan.nested import batch_size, nonfinite_rows, select_rows
-from fastnan.ranks import Ranks
-from fastnan.report import counted
+from fastnan.reporting.log import counted
 from fastnan.settings import require_flags
+from fastnan.tensors.nested import batch_size, nonfinite_rows, select_rows
+from fastnan.tensors.ranks import Ranks
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 

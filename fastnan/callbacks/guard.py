@@ -15,11 +15,11 @@ from fastnan.callbacks.guarded_fit import GuardedFit
 from fastnan.callbacks.neighbours import SkippedColumn, find
 from fastnan.history import FailedBatch, History
 from fastnan.incident import Action, Incident
-from fastnan.randomness import random_state_kept
+from fastnan.reporting.frame import incidents_frame
+from fastnan.reporting.html import guard_html
+from fastnan.reporting.plot import plot_curve
 from fastnan.settings import Settings
-from fastnan.views.frame import incidents_frame
-from fastnan.views.html import guard_html
-from fastnan.views.plot import plot_curve
+from fastnan.tensors.randomness import random_state_kept
 
 
 @dataclass

@@ -19,16 +19,16 @@ from fastnan.callbacks.precision import LEAST_SCALE, SUSPECT_SCALE, LossScaling,
 from fastnan.callbacks.recovery import Recovery
 from fastnan.callbacks.replay import BatchReplay
 from fastnan.callbacks.response import Responder
-from fastnan.finite import as_number
+from fastnan.diagnosis.refusal import refused_a_nan
+from fastnan.guard.policy import Policy
+from fastnan.guard.step_check import Finding, Losses, Reading, StepWatch
 from fastnan.history import FailedBatch, History, Samples
 from fastnan.incident import Incident, NonFiniteError, Trigger
-from fastnan.nested import copy_to_cpu, select_rows
-from fastnan.policy import Policy
-from fastnan.ranks import Ranks
-from fastnan.refusal import refused_a_nan
-from fastnan.report import Reporter
+from fastnan.reporting.log import Reporter
 from fastnan.settings import Settings
-from fastnan.watch import Finding, Losses, Reading, StepWatch
+from fastnan.tensors.finite import as_number
+from fastnan.tensors.nested import copy_to_cpu, select_rows
+from fastnan.tensors.ranks import Ranks
 
 _ANOMALY_WARNING = (
     "anomaly mode is on: it slows every step, and torch will raise at a NaN before the guard can skip it. "

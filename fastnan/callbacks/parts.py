@@ -9,8 +9,8 @@ from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastnan.ranks import bare
 from fastnan.settings import Settings
+from fastnan.tensors.ranks import bare
 
 
 def _loss_objects(learn: Learner) -> tuple[Any, Any]:

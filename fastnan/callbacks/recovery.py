@@ -8,9 +8,9 @@ from fastai.learner import Learner, Recorder
 
 from fastnan.callbacks.neighbours import find
 from fastnan.callbacks.precision import LossScaling
-from fastnan.rollback import Checkpoints
+from fastnan.guard.rollback import Checkpoints
+from fastnan.guard.step_check import StepWatch
 from fastnan.settings import Settings
-from fastnan.watch import StepWatch
 
 # The schedule owns these parts of an optimizer's state, and it moves on.
 _SCHEDULED = ("hypers", "param_groups")

@@ -19,14 +19,14 @@ from fastnan.callbacks.neighbours import find
 from fastnan.callbacks.parts import components_of, stateful_loss, watched_roots
 from fastnan.diagnosis import fails, investigate
 from fastnan.diagnosis.record import Diagnosis
-from fastnan.diagnosis.values import remade
 from fastnan.incident import Incident, Trigger
 from fastnan.incident_file import save_incident
-from fastnan.nested import batch_size, map_tensors, nonfinite_rows
-from fastnan.randomness import RandomRecorder, RandomState, generator_rewinds, random_state_kept
 from fastnan.settings import Settings
-from fastnan.snapshot import Attributes
-from fastnan.torch_internals import as_plain_tensors
+from fastnan.tensors.nested import batch_size, map_tensors, nonfinite_rows
+from fastnan.tensors.randomness import RandomRecorder, RandomState, generator_rewinds, random_state_kept
+from fastnan.tensors.snapshot import Attributes
+from fastnan.tensors.torch_internals import as_plain_tensors
+from fastnan.tensors.values import remade
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from fastnan.callbacks import advice
 from fastnan.callbacks.recovery import Recovery
 from fastnan.callbacks.replay import BatchReplay
 from fastnan.diagnosis.record import Diagnosis
+from fastnan.guard.policy import Policy, Verdict
+from fastnan.guard.step_check import Finding
 from fastnan.incident import Incident, Trigger
-from fastnan.policy import Policy, Verdict
-from fastnan.ranks import Ranks
-from fastnan.report import say
+from fastnan.reporting.log import say
 from fastnan.settings import Settings
-from fastnan.watch import Finding
+from fastnan.tensors.ranks import Ranks
 
 # DDP averages gradients, so a bad one shows on every rank and accuses none.
 _SHARED: tuple[Trigger, ...] = ("gradient", "huge_gradient", "loss_scale")

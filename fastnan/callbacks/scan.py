@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fastnan.callbacks import items
-from fastnan.nested import batch_size, nonfinite_rows, tensors_with_paths
-from fastnan.randomness import random_state_kept
+from fastnan.tensors.nested import batch_size, nonfinite_rows, tensors_with_paths
+from fastnan.tensors.randomness import random_state_kept
 
 Place = tuple[int | None, str, str | None, int, int]
 _COLUMNS = {

@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 import torch
 
 from fastnan.diagnosis import causes
-from fastnan.diagnosis.calls import Call, CallCatcher
 from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence
 from fastnan.diagnosis.causes.stored import already_bad, outlying_rows, with_huge_values
 from fastnan.diagnosis.layout import Layout
-from fastnan.diagnosis.operators import UNINITIALISED
-from fastnan.diagnosis.origins import Birth, Journey, Origin, Stored, stored_tensors
+from fastnan.diagnosis.operands import summarise
 from fastnan.diagnosis.record import Diagnosis, Mention, Phase
-from fastnan.diagnosis.replay import Replayer, Symptom
+from fastnan.diagnosis.replay.operators import UNINITIALISED
+from fastnan.diagnosis.replay.replayer import Replayer, Symptom
 from fastnan.diagnosis.rows import Rows, RowSearch, failing_pairs, guesses_from, marked
-from fastnan.diagnosis.sites import Site
-from fastnan.diagnosis.source import Line, Owner, cell_name, context_of, mention, owner, text_of
-from fastnan.diagnosis.values import floats, is_finite, magnitude, non_finite, real, summarise
-from fastnan.torch_internals import as_plain_tensors
+from fastnan.diagnosis.tracing.calls import Call, CallCatcher
+from fastnan.diagnosis.tracing.origins import Birth, Journey, Origin, Stored, stored_tensors
+from fastnan.diagnosis.tracing.sites import Site
+from fastnan.diagnosis.tracing.source import Line, Owner, cell_name, context_of, mention, owner, text_of
+from fastnan.tensors.torch_internals import as_plain_tensors
+from fastnan.tensors.values import floats, is_finite, magnitude, non_finite, real
 
 _MAX_OPERANDS = 6
 # Of a tensor with huge values, the elements within this factor of the largest are the huge ones.

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from fastnan.diagnosis.findings import Findings, Trace
-from fastnan.diagnosis.growth import GrowthTracer
 from fastnan.diagnosis.layout import Layout
-from fastnan.diagnosis.provenance import Tracer
 from fastnan.diagnosis.record import Diagnosis
-from fastnan.diagnosis.refusal import refused_origin
-from fastnan.diagnosis.replay import Failure, Replayer, Step
+from fastnan.diagnosis.replay.replayer import Failure, Replayer, Step
+from fastnan.diagnosis.tracing.growth import GrowthTracer
+from fastnan.diagnosis.tracing.provenance import Tracer
+from fastnan.diagnosis.tracing.refused import refused_origin
 
 
 def diagnose(

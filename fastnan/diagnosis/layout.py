@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fastnan.diagnosis.values import real, remade
-from fastnan.nested import Path, map_tensors, tensors_with_paths
+from fastnan.tensors.nested import Path, map_tensors, tensors_with_paths
+from fastnan.tensors.values import real, remade
 
 _TARGET_NAME = re.compile(r"label|target|truth|(^|_)(yb?|ys|gt|tgt)($|_|\d)", re.IGNORECASE)
 _INPUT_NAME = re.compile(r"input|image|feature|pixel|(^|_)(xb?|xs|src|obs)($|_|\d)", re.IGNORECASE)

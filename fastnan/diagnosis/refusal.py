@@ -1,56 +1,25 @@
-"""Decide whether a step raised because it met a non-finite value."""
+"""Recognise the errors that torch raises when it is handed a NaN."""
 
-import dis
-from types import TracebackType
+import traceback
 
-import torch
+from torch import Tensor
 
-from fastnan.diagnosis.origins import Origin
-from fastnan.diagnosis.provenance import Tracer
-from fastnan.diagnosis.sites import Site
-from fastnan.diagnosis.source import Line, Owner, owner, text_of
-from fastnan.torch_internals import refused_by_distribution
-
-# How far above a `raise` the test that leads to it may be.
-_LINES_TO_RAISE = 3
-_LINALG_ERROR = torch.linalg.LinAlgError  # type: ignore[attr-defined]
-_TESTS = ("nan", "inf", "finite")
+from fastnan.tensors.finite import count_nonfinite
 
 
-def refused_origin(error: Exception, tracer: Tracer) -> tuple[Origin, Line | None] | None:
-    """Return the origin of the value that was refused and the line that refused it, if one was."""
-    frames = _frames(error)
-    lines = [Line(entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in frames]
-    line = next((line for line in reversed(lines) if owner(line.file) is not Owner.FRAMEWORK), None)
-    if (value := refused_by_distribution(frames[-1].tb_frame)) is not None:
-        origin = tracer.origin_of([value])
-        return (origin, line) if origin else None
-    if tracer.refused and (tracer.refused[0].line == line or tracer.refused[0].backward):
-        return tracer.refused[1], line
-    if tracer.tested:
-        site, origin = tracer.tested
-        failed_to_decompose = isinstance(error, _LINALG_ERROR) and site.line == line
-        if failed_to_decompose or _is_own_check(frames[-1], site):
-            return origin, line
-    return None
+def refused_a_nan(error: BaseException) -> bool:
+    """Did `binary_cross_entropy` or a distribution raise this over a non-finite argument?
 
-
-def _frames(error: Exception) -> list[TracebackType]:
-    frames, entry = [], error.__traceback__
-    while entry is not None:
-        frames.append(entry)
-        entry = entry.tb_next
-    return frames
-
-
-def _is_own_check(raiser: TracebackType, test: Site) -> bool:
-    """Recognise `assert loss.isfinite()`, and `if loss.isnan(): raise`."""
-    code = raiser.tb_frame.f_code
-    if dis.opname[code.co_code[raiser.tb_lasti]] != "RAISE_VARARGS":
-        return False
-    for line in test.lines:
-        text = text_of(line) or ""
-        is_near = line.file == code.co_filename and 0 <= raiser.tb_lineno - line.number <= _LINES_TO_RAISE
-        if is_near and text.startswith(("assert", "if", "elif")) and any(word in text for word in _TESTS):
-            return True
+    This runs no model code, so it serves when replays are off or used up.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.distributions.") or (
+            module == "torch.nn.functional" and frame.f_code.co_name == "binary_cross_entropy"
+        ):
+            # An error about shapes is the user's to see, whatever the values are.
+            about_values = any(words in str(error) for words in ("between 0 and 1", "invalid values", "nan"))
+            tensors = [value for value in frame.f_locals.values() if isinstance(value, Tensor)]
+            return about_values and any(any(count_nonfinite(tensor)) for tensor in tensors)
     return False

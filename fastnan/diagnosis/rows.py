@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastnan.diagnosis.layout import Layout
-from fastnan.diagnosis.replay import Replayer, Symptom
+from fastnan.diagnosis.replay.replayer import Replayer, Symptom
 
 Rows = tuple[int, ...]
 

@@ -6,7 +6,7 @@ from statistics import median
 from fastnan import DropNanRows, NanGuard, check_finite
 from fastnan.callbacks.precision import LossScaling
 from fastnan.callbacks.recovery import Recovery
-from fastnan.watch import StepWatch
+from fastnan.guard.step_check import StepWatch
 from tests.benchmarks.paired import paired_ratios, summary
 from tests.benchmarks.workloads import WORKLOADS, fit, learner_for
 from tests.runtime.diabetes import diabetes_learner, valid_loss

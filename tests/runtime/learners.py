@@ -12,7 +12,7 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import nn
 
-from fastnan.nested import map_tensors, tensors_in
+from fastnan.tensors.nested import map_tensors, tensors_in
 
 NAN = float("nan")
 

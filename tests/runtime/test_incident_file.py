@@ -19,7 +19,7 @@ from torch import nn
 from fastnan.diagnosis import investigate
 from fastnan.incident import Damage, Incident
 from fastnan.incident_file import VERSION, IncidentFileError, load_incident, save_incident
-from fastnan.randomness import RandomState
+from fastnan.tensors.randomness import RandomState
 from tests.runtime.diagnosis.support import Net, data, marked_line, mse_step
 from tests.runtime.fixtures.incident_v1 import Pooler, step
 

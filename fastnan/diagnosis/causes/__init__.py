@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from fastnan_lint.catalogue import Code
 
-from fastnan.diagnosis.calls import Call
 from fastnan.diagnosis.causes import backward, forward
 from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence, Rule, count
-from fastnan.diagnosis.values import floats, is_finite, magnitude, non_finite
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.tensors.values import floats, is_finite, magnitude, non_finite
 
 
 def explain(evidence: Evidence, differentiated: Call | None) -> Cause:

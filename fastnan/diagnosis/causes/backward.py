@@ -5,7 +5,7 @@ from fastnan_lint.catalogue import Code
 
 from fastnan.diagnosis.causes.evidence import Cause, Evidence, Rule, count, numbers
 from fastnan.diagnosis.causes.forward import CLAMP_INSIDE, MASKED_ROW_HINT, ROOT_HINT, SPREADS
-from fastnan.diagnosis.operators import names
+from fastnan.diagnosis.replay.operators import names
 
 _NORMS = names("linalg_vector_norm norm cdist_forward pdist_forward euclidean_dist dist hypot")
 

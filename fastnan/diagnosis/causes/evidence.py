@@ -8,8 +8,8 @@ import torch
 from fastnan_lint.catalogue import Code
 from torch import Tensor
 
-from fastnan.diagnosis.calls import Call
-from fastnan.diagnosis.values import dense, real
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.tensors.values import dense, real
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from fastnan_lint.catalogue import Code
 
 from fastnan.diagnosis.causes.evidence import Cause, Evidence, Rule, count
-from fastnan.diagnosis.operators import FILLS, SELECTIONS, SOFTMAXES, UNINITIALISED, names
-from fastnan.diagnosis.values import dtype_name, floats, is_finite, magnitude, real
+from fastnan.diagnosis.replay.operators import FILLS, SELECTIONS, SOFTMAXES, UNINITIALISED, names
+from fastnan.tensors.values import dtype_name, floats, is_finite, magnitude, real
 
 # By operator: the position of the argument, and the value at which its logarithm is taken of zero.
 _LOGS = {"log": (0, 0), "log2": (0, 0), "log10": (0, 0), "log1p": (0, -1), "xlogy": (1, 0)}

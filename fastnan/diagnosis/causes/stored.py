@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause
 from fastnan.diagnosis.layout import Layout
-from fastnan.diagnosis.origins import Stored
+from fastnan.diagnosis.operands import summarise
 from fastnan.diagnosis.record import brief
 from fastnan.diagnosis.rows import Rows, marked
-from fastnan.diagnosis.values import is_finite, magnitude, non_finite, real, summarise
+from fastnan.diagnosis.tracing.origins import Stored
+from fastnan.tensors.values import is_finite, magnitude, non_finite, real
 
 # Sizes that no sane weight or input has, and smaller ones that are suspect once something has overflowed.
 _ABSURD, _SUSPECT = 1e6, 1e3

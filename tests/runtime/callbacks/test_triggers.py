@@ -12,7 +12,7 @@ from fastai.optimizer import SGD, Adam
 from torch import nn
 
 from fastnan import NanGuard, NonFiniteError
-from fastnan.nested import tensors_in
+from fastnan.tensors.nested import tensors_in
 from tests.runtime.learners import (
     NAN,
     assert_identical,

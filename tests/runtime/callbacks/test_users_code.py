@@ -16,7 +16,7 @@ from torch import nn
 
 from fastnan import DropNanRows, NanGuard, find_nan_items
 from fastnan.callbacks.items import can_track
-from fastnan.nested import map_tensors
+from fastnan.tensors.nested import map_tensors
 from tests.runtime import learners
 from tests.runtime.learners import NAN, assert_identical, good_batch, learner_on, on, pattern, without_bad
 

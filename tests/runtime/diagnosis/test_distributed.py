@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnan.diagnosis import diagnose
-from fastnan.diagnosis.sandbox import CollectiveInReplayError
+from fastnan.diagnosis.replay.sandbox import CollectiveInReplayError
 from tests.runtime.diagnosis.support import Net, data, marked_line, mse_step
 from tests.runtime.diagnosis.test_isolation import checkpointed, magnitude
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fastnan.incident import Damage
-from fastnan.torch_internals import as_plain_tensors, l2_norms
+from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms
 
 _READY_DTYPES = frozenset((torch.float32, torch.float64, torch.bfloat16))
 
@@ -82,14 +81,6 @@ def exact_norm(tensor: Tensor) -> float:
     if not 0 < largest < math.inf:
         return largest
     return largest * float((values / largest).float().norm())
-
-
-def gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage | None:
-    """Describe a gradient that is non-finite, or so large, once unscaled, that its square overflows."""
-    values = stored_values(gradient)
-    if not values.numel() or float(values.abs().max()) < scale * overflow_limit(values.dtype):
-        return None
-    return Damage(name, *count_nonfinite(values), grad_norm=exact_norm(values) / scale if scale else math.nan)
 
 
 def as_number(value: Tensor | float) -> float:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastnan import finite
 from fastnan.incident import Damage, Trigger
-from fastnan.ranks import Ranks
-from fastnan.snapshot import BufferChange, ModuleList, Snapshot
-from fastnan.torch_internals import as_plain_tensors
+from fastnan.tensors import finite
+from fastnan.tensors.ranks import Ranks
+from fastnan.tensors.snapshot import BufferChange, ModuleList, Snapshot
+from fastnan.tensors.torch_internals import as_plain_tensors
 
 _GRADIENT_LIMIT = finite.overflow_limit(torch.float32)
 
@@ -135,7 +135,7 @@ class StepWatch:
             components = {name: finite.as_number(part) for name, part in losses.components.items()}
             buffers = tuple(filter(None, map(_buffer_damage, self._snapshot.float_buffers())))
             named = zip(self._names, self.parameters, strict=True)
-            damage = (finite.gradient_damage(name, p.grad, scale) for name, p in named if p.grad is not None)
+            damage = (_gradient_damage(name, p.grad, scale) for name, p in named if p.grad is not None)
             gradients = tuple(filter(None, damage))
         trigger: Trigger
         if not (math.isfinite(loss) and math.isfinite(differentiated)):
@@ -178,6 +178,18 @@ class StepWatch:
         """Name the buffers whose norm says nothing, so that they are compared element by element."""
         named = [(change.name, change.now) for change in self._snapshot.float_buffers()]
         return {name for name, _ in finite.suspects(named)}
+
+
+def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage | None:
+    """Describe a gradient that is non-finite, or so large, once unscaled, that its square overflows."""
+    values = finite.stored_values(gradient)
+    if not values.numel() or float(values.abs().max()) < scale * finite.overflow_limit(values.dtype):
+        return None
+    return Damage(
+        name,
+        *finite.count_nonfinite(values),
+        grad_norm=finite.exact_norm(values) / scale if scale else math.nan,
+    )
 
 
 def _total(loss: Tensor) -> Tensor:

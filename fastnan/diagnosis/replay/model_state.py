@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastnan.diagnosis.isolation import module_paths
-from fastnan.diagnosis.portable import Placer, pack, unpack
 from fastnan.diagnosis.record import brief
-from fastnan.snapshot import MAX_CONTAINER_LENGTH, ModuleList
-from fastnan.torch_internals import buffer_slots, own_attributes, parameter_slots
+from fastnan.diagnosis.replay.isolation import module_paths
+from fastnan.diagnosis.replay.portable import Placer, pack, unpack
+from fastnan.tensors.snapshot import MAX_CONTAINER_LENGTH, ModuleList
+from fastnan.tensors.torch_internals import buffer_slots, own_attributes, parameter_slots
 
 State = dict[str, dict[str, Any]]  # by module path
 

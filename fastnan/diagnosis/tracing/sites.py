@@ -10,9 +10,9 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import nn
 
-from fastnan.diagnosis.replay import run_step
-from fastnan.diagnosis.source import Line, Owner, owner, text_of
-from fastnan.torch_internals import (
+from fastnan.diagnosis.replay.replayer import run_step
+from fastnan.diagnosis.tracing.source import Line, Owner, owner, text_of
+from fastnan.tensors.torch_internals import (
     BACKWARD_CODE,
     MODULE_CALL_CODE,
     forward_code,

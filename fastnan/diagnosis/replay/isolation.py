@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from fastnan.nested import map_tensors
-from fastnan.randomness import RandomState, generator_rewinds
-from fastnan.ranks import PARALLEL_WRAPPERS, bare
-from fastnan.snapshot import ModuleList, Snapshot, rebind
-from fastnan.torch_internals import (
+from fastnan.tensors.nested import map_tensors
+from fastnan.tensors.randomness import RandomState, generator_rewinds
+from fastnan.tensors.ranks import PARALLEL_WRAPPERS, bare
+from fastnan.tensors.snapshot import ModuleList, Snapshot, rebind
+from fastnan.tensors.torch_internals import (
     COMPILED_CHILD,
     gradient_hooks,
     has_own_memory,

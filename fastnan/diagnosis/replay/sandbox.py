@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import UntypedStorage
 
-from fastnan.diagnosis.operators import Operator, describe, tensors_among
-from fastnan.diagnosis.values import dense
-from fastnan.torch_internals import DispatchMode, as_plain_tensors, storage_id
+from fastnan.diagnosis.replay.operators import Operator, describe, tensors_among
+from fastnan.tensors.torch_internals import DispatchMode, as_plain_tensors, storage_id
+from fastnan.tensors.values import dense
 
 Runner = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 

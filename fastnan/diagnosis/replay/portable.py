@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastnan.torch_internals import as_plain_tensors
+from fastnan.tensors.torch_internals import as_plain_tensors
 
 _SCALARS: tuple[type, ...] = (bool, int, float, str, bytes)
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list}

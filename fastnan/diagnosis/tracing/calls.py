@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastnan.diagnosis.operators import Operator, tensors_among
-from fastnan.diagnosis.sites import Site, SiteFinder
-from fastnan.diagnosis.values import dense
-from fastnan.randomness import random_state_kept
+from fastnan.diagnosis.replay.operators import Operator, tensors_among
+from fastnan.diagnosis.tracing.sites import Site, SiteFinder
+from fastnan.tensors.randomness import random_state_kept
+from fastnan.tensors.values import dense
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fastnan.torch_internals import as_plain_tensors, buffer_slots, own_attributes
+from fastnan.tensors.torch_internals import as_plain_tensors, buffer_slots, own_attributes
 
 # Past these sizes an attribute is data, such as a vocabulary or a graph, and too dear to copy every step.
 MAX_CONTAINER_LENGTH = 256

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from fastnan.torch_internals import uncompiled
+from fastnan.tensors.torch_internals import uncompiled
 
 T = TypeVar("T")
 PARALLEL_WRAPPERS = (DistributedDataParallel, DataParallel)

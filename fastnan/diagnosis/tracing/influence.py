@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastnan.diagnosis.calls import Call
-from fastnan.diagnosis.operators import MOVES
-from fastnan.diagnosis.origins import Birth, Origin
-from fastnan.diagnosis.shadow import Parts, add_part
-from fastnan.diagnosis.values import floats, non_finite
+from fastnan.diagnosis.replay.operators import MOVES
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.origins import Birth, Origin
+from fastnan.diagnosis.tracing.shadow import Parts, add_part
+from fastnan.tensors.values import floats, non_finite
 
 # Inside the domain of nearly every function.
 _BENIGN = 0.5

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastnan.diagnosis.origins import Origin
-from fastnan.diagnosis.values import non_finite
+from fastnan.diagnosis.tracing.origins import Origin
+from fastnan.tensors.values import non_finite
 
 Parts = dict[Origin, Tensor]  # each origin's elements, marked in one tensor
 

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fastnan.diagnosis.calls import Call
-from fastnan.diagnosis.operators import FILLS
-from fastnan.diagnosis.sites import Site
-from fastnan.diagnosis.values import Kind, dense, floats
-from fastnan.nested import Path, tensors_with_paths
-from fastnan.snapshot import MAX_CONTAINER_LENGTH
-from fastnan.torch_internals import buffer_slots, own_attributes, parameter_slots
+from fastnan.diagnosis.replay.operators import FILLS
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.sites import Site
+from fastnan.tensors.nested import Path, tensors_with_paths
+from fastnan.tensors.snapshot import MAX_CONTAINER_LENGTH
+from fastnan.tensors.torch_internals import buffer_slots, own_attributes, parameter_slots
+from fastnan.tensors.values import Kind, dense, floats
 
 # The smallest number in common use as "minus infinity" in masks.
 _MASKING_NUMBER = -1e4

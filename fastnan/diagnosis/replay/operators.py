@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastnan.torch_internals import COLLECTIVE_NAMESPACES, argument_names, written_arguments
+from fastnan.tensors.torch_internals import COLLECTIVE_NAMESPACES, argument_names, written_arguments
 
 
 def names(text: str) -> frozenset[str]:

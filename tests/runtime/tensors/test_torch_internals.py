@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastnan import torch_internals as internals
+from fastnan.tensors import torch_internals as internals
 
 
 class Spy(internals.DispatchMode):

@@ -10,12 +10,12 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from fastnan.diagnosis.isolation import Isolation, module_paths
-from fastnan.diagnosis.operators import Operator
-from fastnan.diagnosis.sandbox import CollectiveInReplayError, Sandbox
-from fastnan.diagnosis.values import floats, is_finite, real, remade
-from fastnan.nested import map_tensors, tensors_in
-from fastnan.torch_internals import as_plain_tensors, is_custom_function
+from fastnan.diagnosis.replay.isolation import Isolation, module_paths
+from fastnan.diagnosis.replay.operators import Operator
+from fastnan.diagnosis.replay.sandbox import CollectiveInReplayError, Sandbox
+from fastnan.tensors.nested import map_tensors, tensors_in
+from fastnan.tensors.torch_internals import as_plain_tensors, is_custom_function
+from fastnan.tensors.values import floats, is_finite, real, remade
 
 Step = Callable[[Any, Any], Any]
 Symptom = Literal["error", "loss", "gradient", "buffer", "huge_gradient"]

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch.nn.parameter import is_lazy
 
-from fastnan.nested import copy_to_cpu, map_tensors, tensors_in
-from fastnan.snapshot import Snapshot
-from fastnan.watch import StepWatch
+from fastnan.guard.step_check import StepWatch
+from fastnan.tensors.nested import copy_to_cpu, map_tensors, tensors_in
+from fastnan.tensors.snapshot import Snapshot
 
 
 class TrainerState(Protocol):

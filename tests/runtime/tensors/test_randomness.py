@@ -3,7 +3,7 @@ import random
 import numpy as np
 import torch
 
-from fastnan.randomness import RandomRecorder
+from fastnan.tensors.randomness import RandomRecorder
 
 
 def draws():

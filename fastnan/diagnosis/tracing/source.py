@@ -14,7 +14,7 @@ from fastnan.diagnosis.record import Mention
 
 _FRAMEWORKS = ("torch", "fastai", "fastcore", "fasttransform", "plum", "fastnan")
 _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
-_DEMO = str(Path(__file__).parents[1] / "demo")
+_DEMO = str(Path(__file__).parents[2] / "demo")
 _CONTEXT_LINES = 3
 
 

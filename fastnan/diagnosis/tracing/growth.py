@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastnan.diagnosis.calls import Call, CallObserver
-from fastnan.diagnosis.operators import UNINITIALISED
-from fastnan.diagnosis.origins import Birth, Origin, stored_tensors
-from fastnan.diagnosis.values import floats, magnitude
+from fastnan.diagnosis.replay.operators import UNINITIALISED
+from fastnan.diagnosis.tracing.calls import Call, CallObserver
+from fastnan.diagnosis.tracing.origins import Birth, Origin, stored_tensors
+from fastnan.tensors.values import floats, magnitude
 
 _Leap = tuple[float, Origin | None]  # the greatest factor of growth so far, and where it was
 _NO_LEAP: _Leap = (0.0, None)

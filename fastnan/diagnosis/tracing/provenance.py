@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastnan.diagnosis.calls import Call, CallObserver
-from fastnan.diagnosis.influence import Influence, cleaned
-from fastnan.diagnosis.operators import FILLS, MOVES, SELECTIONS, UNINITIALISED
-from fastnan.diagnosis.origins import Birth, Origin, Role, Stored, newborn, stored_tensors
-from fastnan.diagnosis.shadow import Parts, Shadow, add_part
-from fastnan.diagnosis.sites import Site
-from fastnan.diagnosis.values import Kind, by_kind, floats, is_finite, non_finite, only_minus_inf
+from fastnan.diagnosis.replay.operators import FILLS, MOVES, SELECTIONS, UNINITIALISED
+from fastnan.diagnosis.tracing.calls import Call, CallObserver
+from fastnan.diagnosis.tracing.influence import Influence, cleaned
+from fastnan.diagnosis.tracing.origins import Birth, Origin, Role, Stored, newborn, stored_tensors
+from fastnan.diagnosis.tracing.shadow import Parts, Shadow, add_part
+from fastnan.diagnosis.tracing.sites import Site
+from fastnan.tensors.values import Kind, by_kind, floats, is_finite, non_finite, only_minus_inf
 
 _TO_PYTHON = "local_scalar_dense"
 

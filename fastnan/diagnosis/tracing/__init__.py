@@ -1,0 +1,1 @@
+"""Follow a value through a replay, back to where it began."""

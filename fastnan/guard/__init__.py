@@ -1,0 +1,1 @@
+"""The core of every guard, free of frameworks."""

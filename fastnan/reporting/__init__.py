@@ -1,0 +1,1 @@
+"""Tell the user: the log, advice, HTML, the plot and the DataFrame."""

@@ -1,0 +1,1 @@
+"""Tensors and torch itself: finite checks, nested batches, snapshots, random state and ranks."""
