@@ -21,6 +21,7 @@ demo: .venv/fastai.stamp
 
 test: install
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest --sim -rs tests/runtime
 
 # The demo's bug is there on purpose.
 check: install

@@ -109,7 +109,7 @@ def find_problem(losses: Mapping[str, Tensor], named: list[tuple[str, Tensor]]) 
     if not tensors:
         return None
     with torch.no_grad(), as_plain_tensors():
-        sentinels = finite.stack_scalars(finite.sentinels(tensors)).tolist()
+        sentinels = finite.read(finite.sentinels(tensors))
     for index, (tensor, sentinel) in enumerate(zip(tensors, sentinels, strict=True)):
         if index >= len(losses) + len(gradients):
             if math.isnan(sentinel) and finite.count_nonfinite(tensor)[0]:

@@ -43,18 +43,28 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def stack_scalars(scalars: Sequence[Tensor]) -> Tensor:
-    """Join 0-d tensors on one device, an accelerator if any is, so that one sync reads them all."""
+    """Join 0-d tensors on one device, an accelerator if any is, for work that must stay there."""
     devices = {scalar.device for scalar in scalars}
     if len(devices) > 1:
         device = min(devices, key=lambda device: (device.type == "cpu", str(device)))
-        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+        # Some accelerators have no float64.
+        scalars = [scalar if scalar.device == device else scalar.float().to(device) for scalar in scalars]
     return torch.stack(list(scalars))
+
+
+def read(scalars: Sequence[Tensor]) -> list[float]:
+    """Bring 0-d tensors to the host, with one sync for each accelerator that holds any."""
+    devices = [scalar.device for scalar in scalars]
+    if len(kinds := set(devices)) == 1:
+        return torch.stack(list(scalars)).tolist()
+    by_device = {one: iter(read([scalar for scalar in scalars if scalar.device == one])) for one in kinds}
+    return [next(by_device[device]) for device in devices]
 
 
 def read_norms(tensors: Sequence[Tensor]) -> list[float]:
     """Bring the tensors' norms to the host, with one sync."""
     with torch.no_grad(), as_plain_tensors():
-        return stack_scalars(norms(tensors)).tolist() if tensors else []
+        return read(norms(tensors))
 
 
 def suspects(named: Sequence[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
