@@ -1,11 +1,24 @@
 """What a check reports. Plain records, because they travel between processes."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from fastnan_lint.catalogue import Code
 
 Safety = Literal["safe", "unsafe"]
+
+
+class Confidence(IntEnum):
+    """How sure the linter is that a plausible input makes a NaN or inf at a finding."""
+
+    LOW = 1
+    MEDIUM = 2
+    HIGH = 3
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
 
 
 class Place(NamedTuple):
@@ -25,6 +38,7 @@ class Finding:
     end: Place  # just past the last character
     file_line: int  # in a notebook, the line of its JSON, which is what review tools annotate
     code: Code
+    confidence: Confidence
     message: str
     evidence: str
     advice: str
@@ -47,6 +61,7 @@ class Report:
 
     findings: list[Finding] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    held_back: int = 0  # findings below the confidence that was asked for
     changes: dict[str, int] = field(default_factory=dict)  # findings fixed or silenced, by path
     diffs: dict[str, str] = field(default_factory=dict)
 

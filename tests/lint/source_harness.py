@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import libcst as cst
 from fastnan_lint.checking import dispatch
-from libcst.metadata import MetadataWrapper, PositionProvider
+from fastnan_lint.checking.checked_file import CheckedFile
+from fastnan_lint.checking.selection import Selection
+from fastnan_lint.findings import Confidence
 
 IMPORTS = "import math, torch, numpy as np, torch.nn.functional as F; from torch import nn\n"
 SIGNATURE = "def f(x, y, p, logits, mask, target, array, cfg, flag, eps=1e-6):\n"
@@ -17,19 +19,22 @@ class Finding(NamedTuple):
     message: str
 
 
+def full_findings(source, least=Confidence.LOW):
+    checked = CheckedFile("a.py", textwrap.dedent(source).encode(), Selection(confidence=least))
+    assert not checked.problems
+    return checked.findings()
+
+
 def lint(source, *, strict=False):
     """Return the findings in a whole file, in line order."""
-    module = cst.parse_module(textwrap.dedent(source))
-    positions = {}
+    found = full_findings(source, Confidence.LOW if strict else Confidence.MEDIUM)
+    return sorted(Finding(finding.start.line, finding.code, finding.message) for finding in found)
 
-    def line(node):
-        if not positions:
-            positions.update(MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider))
-        return positions[node].start.line
 
-    hazards = dispatch.check([module], strict=strict, line_of=lambda node: f"line {line(node)}")
-    assert not hazards or dispatch.may_hold_finding(source)
-    return sorted(Finding(line(hazard.node), hazard.code, hazard.message) for hazard in hazards)
+def hazards(*cells, least=Confidence.MEDIUM):
+    """Return the hazards of cells, given as text or as trees."""
+    modules = [cst.parse_module(cell) if isinstance(cell, str) else cell for cell in cells]
+    return [hazard for hazard in dispatch.Checker().check(modules) if hazard.confidence >= least]
 
 
 def codes(body, *, strict=False):

@@ -99,7 +99,7 @@ def attribute_of(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
     elif value is None and base.kind is not Kind.OTHER:
         value = _array_attribute(run, base, node)
     if value is None:
-        value = _undefined_attribute(base, node).numbered(key)
+        value = _undefined_attribute(run, base, node).numbered(key)
     return state.refine(value)
 
 
@@ -118,10 +118,15 @@ def _array_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Valu
     return base._replace(grad=False) if name == "data" else None
 
 
-def _undefined_attribute(base: Value, node: cst.Attribute) -> Value:
+def _undefined_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
     name = node.attr.value
     if name == "variance" and base.source is Source.DATA:  # of a distribution
-        return Value(Kind.TENSOR, NON_NEGATIVE, grad=base.grad, zero=Evidence("a variance", node))
+        return Value(
+            Kind.TENSOR,
+            NON_NEGATIVE,
+            grad=base.grad,
+            zero=Evidence("a variance", node, run.frame.module_index),
+        )
     named = conventions.by_name(name)
     if base.source is Source.DATA:
         return named or UNKNOWN._replace(grad=base.grad)

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import libcst as cst
 
 from fastnan_lint.analysis.names import Names
 from fastnan_lint.catalogue import Code
+from fastnan_lint.findings import Confidence
 
 Library = Literal["torch", "numpy", "math"]
+
+
+class Evidence(NamedTuple):
+    """The place in the source that lets a value be 0, negative or infinite."""
+
+    cause: str  # such as "softmax" or "a difference"
+    node: cst.CSTNode
+    module_index: int
 
 
 @dataclass(frozen=True)
@@ -32,14 +41,15 @@ class Hazard:
     """One finding, before it has a position."""
 
     code: Code
+    confidence: Confidence
     # The faulty expression, or the `AugAssign` of `x /= y`. For a hand-written softplus, logsumexp, softmax
     # or sigmoid it is the outer log or division if that shares a statement with the exp, else the exp.
     node: cst.CSTNode
     statement: cst.CSTNode  # the enclosing small statement, or the `if`, `while`, `for` or `with` of a header
     module_index: int
-    message: str  # what can go wrong, why, and what to do
+    what: str  # what can go wrong
     advice: str  # what to do
-    evidence: str  # why; empty for a strict finding about an unknown value
+    evidence: Evidence | None  # why; None for a value about which nothing is known
     names: Names
     operation_at: Callable[[cst.CSTNode], Operation | None]  # reads any expression of `statement`
 

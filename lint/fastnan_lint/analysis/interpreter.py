@@ -102,7 +102,7 @@ class Interpreter:
     def constant(self, literal: float, node: cst.CSTNode) -> Value:
         value = self.literals.get(literal)
         if value is None:
-            value = number(literal, node).numbered(self.state.key("number", literal))
+            value = number(literal, node, self.frame.module_index).numbered(self.state.key("number", literal))
             if not value.infinite:  # an infinity is evidence, so remembers its line
                 self.literals[literal] = value
         return value

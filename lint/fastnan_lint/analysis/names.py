@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import libcst as cst
@@ -42,7 +42,7 @@ class Names:
     """The imported names that are visible at one place."""
 
     imports: Mapping[str, str]  # local name -> dotted name, such as "F" -> "torch.nn.functional"
-    bound: frozenset[str] = frozenset()  # every visible name, imported or not
+    bound: Container[str] = frozenset()  # every visible name, imported or not
 
     def resolve(self, node: cst.CSTNode) -> str | None:
         """Return the dotted name of a name, an attribute or a call's callee, if it starts at an import."""

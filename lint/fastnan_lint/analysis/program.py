@@ -19,14 +19,24 @@ class Trace(NamedTuple):
     by_node: Mapping[int, Step]  # a step for every expression that is an operation, by its id
 
 
-def interpret(modules: Sequence[cst.Module], watched: frozenset[str]) -> Trace:
-    """Run modules that share one namespace, and return their steps that have a name in `watched`."""
-    run = Interpreter(EVALUATORS, EXECUTORS, watched)
-    for index, module in enumerate(modules):
-        run.frame.module_index = index
-        run.execute(module)
-    survey_definitions(run)
-    return Trace(list(_in_real_contexts([run.survey, *run.surveys.values()])), run.steps)
+class Program:
+    """Modules that share one namespace: a script, or a notebook's cells. More can follow at any time."""
+
+    def __init__(self, watched: frozenset[str]) -> None:
+        self._run = Interpreter(EVALUATORS, EXECUTORS, watched)
+        self._modules = 0
+
+    def extend(self, modules: Sequence[cst.Module]) -> Trace:
+        """Run `modules` after the earlier ones, and return the watched steps that this added."""
+        run = self._run
+        run.survey, run.surveys = Survey(), {}
+        for module in modules:
+            run.frame.module_index = self._modules
+            self._modules += 1
+            run.execute(module)
+        survey_definitions(run)
+        run.stale.clear()
+        return Trace(list(_in_real_contexts([run.survey, *run.surveys.values()])), run.steps)
 
 
 def _in_real_contexts(surveys: Sequence[Survey]) -> Iterator[Step]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from fastnan_lint.analysis.names import Names
 
@@ -22,9 +21,12 @@ class Scope:
             scope = scope.parent
         return scope
 
-    @cached_property
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.owner_of(name) is not None
+
+    @property
     def names(self) -> Names:
-        """The visible imports. Read it only once the analysis has ended."""
+        """The visible imports, as the analysis has left them."""
         outer = self.parent.names if self.parent else Names({})
         inherited = {name: dotted for name, dotted in outer.imports.items() if name not in self.bound}
-        return Names(inherited | self.imports, outer.bound | self.bound)
+        return Names(inherited | self.imports, self)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import libcst as cst
 
+from fastnan_lint.analysis.hazard import Evidence as Evidence
 from fastnan_lint.analysis.hazard import Library
 from fastnan_lint.analysis.interval import ANY, Interval, exactly, hull, meet
 
@@ -36,13 +37,6 @@ class Source(IntEnum):
     FIXED = 0  # literals, sizes and config scalars
     SETTING = 1  # an attribute or constructor argument, which may be a config scalar or a tensor
     DATA = 2
-
-
-class Evidence(NamedTuple):
-    """The place in the source that lets a value be 0, negative or infinite."""
-
-    cause: str  # such as "softmax" or "a difference"
-    node: cst.CSTNode
 
 
 class Value(NamedTuple):
@@ -143,7 +137,7 @@ class Step:
         return None if found.ref is NONE.ref else found
 
     def evidence(self, cause: str) -> Evidence:
-        return Evidence(cause, self.node)
+        return Evidence(cause, self.node, self.place.module_index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,10 +162,10 @@ def scalar(bounds: Interval) -> Value:
     return Value(Kind.SCALAR, bounds, source=Source.FIXED)
 
 
-def number(literal: float, node: cst.CSTNode) -> Value:
+def number(literal: float, node: cst.CSTNode, module_index: int = 0) -> Value:
     if isnan(literal):
         return NAN
-    infinite = Evidence("inf", node) if isinf(literal) else None
+    infinite = Evidence("inf", node, module_index) if isinf(literal) else None
     return Value(Kind.SCALAR, exactly(literal), source=Source.FIXED, infinite=infinite)
 
 

@@ -3,50 +3,52 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import libcst
 
 from fastnan_lint.analysis.hazard import Hazard, Operation
-from fastnan_lint.analysis.program import Trace, interpret
+from fastnan_lint.analysis.program import Program, Trace
 from fastnan_lint.analysis.screening import may_hold_finding
 from fastnan_lint.analysis.value import Step
+from fastnan_lint.findings import Confidence
 from fastnan_lint.rules import BY_PRECEDENCE, Rule
 from fastnan_lint.rules.rule import Problem
 
-__all__ = ["check", "may_hold_finding"]
+__all__ = ["Checker", "may_hold_finding"]
 
 _WATCHED = frozenset(name for rule in BY_PRECEDENCE for name in rule.operations)
 
 
-def check(
-    modules: Sequence[libcst.Module], *, strict: bool, line_of: Callable[[libcst.CSTNode], str]
-) -> list[Hazard]:
-    """Return the hazards of a script, or of a notebook's code cells, which share one namespace."""
-    trace = interpret(modules, _WATCHED)
-    operation_at = partial(_operation_at, trace)
-    hazards = []
-    for rule, problem, step in _problems(trace, strict):
-        evidence = problem.evidence and f"{problem.evidence.cause} on {line_of(problem.evidence.node)}"
-        why = f" ({evidence})" if evidence else ""
-        hazards.append(
+class Checker:
+    """Checks a script, or a notebook's code cells, which share one namespace."""
+
+    def __init__(self) -> None:
+        self._program = Program(_WATCHED)
+
+    def check(self, modules: Sequence[libcst.Module]) -> list[Hazard]:
+        """Return the hazards, of any confidence, that `modules` add to the earlier ones."""
+        trace = self._program.extend(modules)
+        operation_at = partial(_operation_at, trace)
+        return [
             Hazard(
                 code=rule.code,
+                confidence=Confidence.LOW if rule.strict_only or problem.strict else Confidence.MEDIUM,
                 node=step.node,
                 statement=step.place.statement,
                 module_index=step.place.module_index,
-                message=f"{problem.what}{why}; {problem.advice}",
+                what=problem.what,
                 advice=problem.advice,
-                evidence=evidence or "",
+                evidence=problem.evidence,
                 names=step.place.scope.names,
                 operation_at=operation_at,
             )
-        )
-    return hazards
+            for rule, problem, step in _problems(trace)
+        ]
 
 
-def _problems(trace: Trace, strict: bool) -> Iterator[tuple[Rule, Problem, Step]]:
+def _problems(trace: Trace) -> Iterator[tuple[Rule, Problem, Step]]:
     """Yield one problem for each fault. Strict ones come last, so --strict only ever adds findings."""
     steps_named = defaultdict(list)
     for step in trace.watched:
@@ -54,10 +56,9 @@ def _problems(trace: Trace, strict: bool) -> Iterator[tuple[Rule, Problem, Step]
     found = [
         (rule, problem, step)
         for rule in BY_PRECEDENCE
-        if strict or not rule.strict_only
         for name in sorted(rule.operations)
         for step in steps_named[name]
-        if (problem := rule.check(step)) is not None and (strict or not problem.strict)
+        if (problem := rule.check(step)) is not None
     ]
     claimed: set[object] = set()
     for rule, problem, step in sorted(found, key=lambda entry: entry[0].strict_only or entry[1].strict):

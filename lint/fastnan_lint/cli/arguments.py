@@ -37,11 +37,8 @@ def _build_parser() -> _Parser:
     add("--select", metavar="CODES", help="report only these codes or prefixes, with commas", **listed)
     add("--ignore", metavar="CODES", help="do not report these codes or prefixes", **listed)
     add("--per-file-ignores", metavar="PATTERN:CODES", help="do not report these in matching files", **listed)
-    add(
-        "--strict",
-        action=argparse.BooleanOptionalAction,
-        help="also report risky operations on values about which nothing is known",
-    )
+    add("--confidence", metavar="LEVEL", help="the least to report: high, medium (the default) or low")
+    add("--strict", action=argparse.BooleanOptionalAction, help="the same as --confidence low")
 
     add = parser.add_argument_group("files").add_argument
     add("--exclude", metavar="PATTERNS", help="leave out what matches, written as in .gitignore", **listed)
@@ -88,7 +85,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 def settings_table(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags that are settings, in the shape of `[tool.fastnan]`."""
-    table = {key: getattr(arguments, key) for key in ("select", "ignore", "exclude", "strict")}
+    table = {key: getattr(arguments, key) for key in ("select", "ignore", "exclude", "strict", "confidence")}
     if arguments.per_file_ignores:
         codes_by_pattern, pattern = defaultdict(list), ""
         for word in arguments.per_file_ignores:

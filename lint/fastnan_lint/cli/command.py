@@ -108,6 +108,7 @@ def _write(outcome: "Outcome") -> None:
 
 def _record(outcome: "Outcome", report: Report) -> None:
     report.problems += outcome.problems
+    report.held_back += outcome.held_back
     report.findings += outcome.change.findings_left if outcome.change else outcome.findings
     if outcome.change:
         report.changes[outcome.name] = outcome.change.count

@@ -46,6 +46,7 @@ class Outcome:
     name: str
     findings: list[Finding] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    held_back: int = 0
     change: Change | None = None
 
 
@@ -62,6 +63,7 @@ def run_job(job: Job) -> Outcome:
         checked = CheckedFile(job.name, data, job.selection)
         outcome.problems += checked.problems
         outcome.findings += checked.findings()
+        outcome.held_back = checked.held_back
         if job.action != "check":
             outcome.change = _change(job, checked, stamp)
     except SourceError as error:

@@ -7,11 +7,11 @@ from typing import Any
 
 from fastnan_lint.catalogue import Code
 from fastnan_lint.checking.selection import Selection
-from fastnan_lint.findings import SourceError, UsageError
+from fastnan_lint.findings import Confidence, SourceError, UsageError
 from fastnan_lint.project.patterns import UserPatterns
 from fastnan_lint.project.rule_selectors import apply_selectors, nearest, read_selectors
 
-KEYS = ("select", "ignore", "exclude", "per-file-ignores", "strict")
+KEYS = ("select", "ignore", "exclude", "per-file-ignores", "strict", "confidence")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Options:
     exclude: UserPatterns | None = None
     per_file_ignores: tuple[_FileIgnores, ...] | None = None
     strict: bool | None = None
+    confidence: Confidence | None = None
 
 
 def read_options(table: Mapping[str, Any], root: str, origin: str) -> Options:
@@ -52,7 +53,21 @@ def read_options(table: Mapping[str, Any], root: str, origin: str) -> Options:
         exclude=_patterns(root, exclude, origin + "exclude") if "exclude" in table else None,
         per_file_ignores=_file_ignores(table.get("per-file-ignores"), root, origin + "per-file-ignores"),
         strict=table.get("strict"),
+        confidence=_confidence(table, origin),
     )
+
+
+def _confidence(table: Mapping[str, Any], origin: str) -> Confidence | None:
+    """`strict` is another way to say "low"."""
+    if "confidence" not in table:
+        return Confidence.LOW if table.get("strict") else None
+    word = table["confidence"]
+    level = next((level for level in Confidence if level.label == word), None)
+    if level is None:
+        raise UsageError(f"{origin}confidence: expected high, medium or low, not {word!r}")
+    if "strict" in table and table["strict"] != (level is Confidence.LOW):
+        raise UsageError(f"{origin}confidence: '{word}' contradicts the strict setting; give one of the two")
+    return level
 
 
 def _strings(value: Any, origin: str) -> list[str]:
@@ -143,8 +158,9 @@ class Configuration:
             if entry.patterns.match(path, outer_root=outer_root) != entry.negated:
                 codes = apply_selectors(codes, None, entry.selectors)
         select = flags.select or project.select or ()
+        confidence = flags.confidence or project.confidence or Confidence.MEDIUM
         return Selection(
             codes=frozenset(codes),
-            strict=bool(project.strict if flags.strict is None else flags.strict),
+            confidence=max(confidence, Confidence.MEDIUM) if flags.strict is False else confidence,
             named=frozenset(code for code in codes if code in select),
         )

@@ -1,7 +1,6 @@
 """A parsed script or cell, with the way from its nodes to the text that the user wrote."""
 
 import re
-from collections.abc import Iterable
 from functools import cached_property
 
 import libcst as cst
@@ -34,9 +33,6 @@ class ParsedCell:
         if pattern not in self._mentions:
             self._mentions[pattern] = re.search(pattern, self.text) is not None
         return self._mentions[pattern]
-
-    def nodes(self) -> Iterable[cst.CSTNode]:
-        return self._positions.nodes()
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._positions.parent(node)

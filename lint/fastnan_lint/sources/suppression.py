@@ -40,10 +40,10 @@ class Suppressions:
         self._ignored_in_file: set[str] = set()
 
     def ignored_in_file(self) -> set[str]:
-        return self._ignored_in_file if self._has_directives and self._statements else set()
+        return self._ignored_in_file if self.has_directives and self._statements else set()
 
     def silences(self, code: Code, offset: int) -> bool:
-        return self._has_directives and code in self._statement_at(offset).ignored
+        return self.has_directives and code in self._statement_at(offset).ignored
 
     def edits_to_silence(self, findings: Iterable[tuple[Code, int]]) -> Iterator[Edit]:
         """Yield one new or longer comment for each statement that holds some of the findings."""
@@ -60,7 +60,7 @@ class Suppressions:
                 yield Edit(end, end, f"  # fastnan: ignore[{codes}]")
 
     @cached_property
-    def _has_directives(self) -> bool:
+    def has_directives(self) -> bool:
         return bool(_IGNORE.search(self._source.text) or _NOQA.search(self._source.text))
 
     def _statement_at(self, offset: int) -> _Statement:

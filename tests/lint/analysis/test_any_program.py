@@ -7,9 +7,9 @@ import libcst as cst
 import pytest
 from fastnan_lint.analysis import library, spellings
 from fastnan_lint.analysis.python_builtins import BUILTINS
-from fastnan_lint.checking import dispatch
+from fastnan_lint.findings import Confidence
 
-from tests.lint.source_harness import IMPORTS, cases, codes
+from tests.lint.source_harness import IMPORTS, cases, codes, hazards
 
 FAULT = "x / x.sum()"
 
@@ -105,7 +105,7 @@ def test_no_call_with_odd_arguments_breaks_the_analysis():
             call = f"{prefix}{name}{rng.choice(['', '', '_'])}({', '.join(args + last)})"
             lines.append(f"def f(x): y = {call}; torch.log(y); 1 / y; y ** y; y.exp(); y[y]; y > 0 and y")
     module = cst.parse_module(IMPORTS + "\n".join(lines))
-    assert len(dispatch.check([module], strict=True, line_of=lambda _: "")) > len(names)
+    assert len(hazards(module, least=Confidence.LOW)) > len(names)
 
 
 def long_sum(n):
@@ -158,10 +158,10 @@ def work(body):
     previous = sys.getprofile()
     sys.setprofile(count_call)
     try:
-        hazards = dispatch.check([module], strict=False, line_of=lambda _: "")
+        found = hazards(module)
     finally:
         sys.setprofile(previous)
-    return [hazard.code for hazard in hazards], count
+    return [hazard.code for hazard in found], count
 
 
 @pytest.mark.parametrize("program", [long_sum, elif_chain, many_branches, long_condition, growing_list])

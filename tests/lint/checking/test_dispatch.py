@@ -4,11 +4,7 @@ import libcst as cst
 import pytest
 from fastnan_lint.checking import dispatch
 
-from tests.lint.source_harness import codes, lint
-
-
-def hazards(*cells):
-    return dispatch.check([cst.parse_module(cell) for cell in cells], strict=False, line_of=lambda _: "here")
+from tests.lint.source_harness import codes, hazards, lint
 
 
 @pytest.mark.parametrize(
@@ -56,15 +52,7 @@ def test_formatting_does_not_change_a_message():
 
 def test_cells_share_one_namespace():
     (hazard,) = hazards("import torch as t\n", "def f(): return t.log(p)\n", "p = t.softmax(load(), 1)\n")
-    assert (hazard.code, hazard.module_index, hazard.evidence) == ("NAN006", 1, "softmax on here")
-
-
-def test_lines_are_asked_for_only_when_reported():
-    def line_of(node):
-        raise AssertionError("nothing is reported")
-
-    module = cst.parse_module("import torch\ndef f(x): return x.clamp(min=0).sqrt()\n")
-    assert dispatch.check([module], strict=False, line_of=line_of) == []
+    assert (hazard.code, hazard.module_index, hazard.evidence.module_index) == ("NAN006", 1, 2)
 
 
 def test_a_hazard_tells_a_fix_what_it_needs():

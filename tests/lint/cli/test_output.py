@@ -50,7 +50,17 @@ def test_full_shortens_a_very_long_line():
 def test_json():
     write("a.py", FIXABLE + LOG)
     first, second = findings()
-    assert list(first) == ["path", "line", "column", "cell", "code", "message", "fix", "fixable"]
+    assert list(first) == [
+        "path",
+        "line",
+        "column",
+        "cell",
+        "code",
+        "message",
+        "fix",
+        "fixable",
+        "confidence",
+    ]
     assert list(first.values())[:5] == ["a.py", 5, 12, None, "NAN006"]
     assert "log_softmax" in first["fix"] and first["fix"] in first["message"]
     assert (first["fixable"], second["fixable"]) == ("safe", "unsafe")

@@ -44,7 +44,7 @@ def test_a_worker_that_dies_costs_only_its_own_file(monkeypatch):
 
 
 def test_an_internal_error_is_one_line(monkeypatch):
-    monkeypatch.setattr(dispatch, "check", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(dispatch.Checker, "check", lambda *_, **__: 1 / 0)
     write("a.py", LOG)
     result = lint()
     assert result.status == 2 and result.err.startswith("a.py: error: internal error: ZeroDivisionError")

@@ -3,9 +3,8 @@
 import libcst as cst
 import pytest
 from fastnan_lint.catalogue import Code
-from fastnan_lint.checking import dispatch
 
-from tests.lint.source_harness import IMPORTS, cases
+from tests.lint.source_harness import IMPORTS, cases, hazards
 
 FAULTS = {
     Code.UNGUARDED_LOG: """
@@ -69,7 +68,7 @@ from fastai.vision.all import *; u / random.uniform(0, 1); torch.log(PRIOR); u /
 def codes_by_cell(line):
     """Return the codes found when each statement of `line` is a cell of its own."""
     cells = [cst.parse_module(cell) for cell in (IMPORTS, *line.split("; "))]
-    return [hazard.code for hazard in dispatch.check(cells, strict=False, line_of=lambda node: "a line")]
+    return [hazard.code for hazard in hazards(*cells)]
 
 
 @pytest.mark.parametrize(("code", "line"), [(code, line) for code in FAULTS for line in cases(FAULTS[code])])

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from fastnan_lint.cli.output.about import version
 from fastnan_lint.cli.output.escaping import inert_json, printable
-from fastnan_lint.cli.output.text import problem_line
+from fastnan_lint.cli.output.text import problem_line, with_confidence
 from fastnan_lint.findings import Finding, Problem
 from fastnan_lint.rules import RULES
 
@@ -24,6 +24,7 @@ def as_json(findings: Sequence[Finding]) -> str:
                 "message": finding.message,
                 "fix": finding.advice,
                 "fixable": finding.fixable,
+                "confidence": finding.confidence.label,
             }
             for finding in findings
         ]
@@ -33,7 +34,7 @@ def as_json(findings: Sequence[Finding]) -> str:
 def _message_with_cell(finding: Finding) -> str:
     """Review tools point at a notebook's JSON, so the message has to name the cell."""
     cell, line, column = finding.start
-    return finding.message if cell is None else f"cell {cell}:{line}:{column}: {finding.message}"
+    return ("" if cell is None else f"cell {cell}:{line}:{column}: ") + with_confidence(finding)
 
 
 def _github_data(text: str) -> str:
@@ -75,6 +76,7 @@ def _sarif_result(finding: Finding) -> dict[str, object]:
     return {
         "ruleId": finding.code,
         "level": "warning",
+        "properties": {"confidence": finding.confidence.label},
         "message": _sarif_text(_message_with_cell(finding)),
         "locations": [{"physicalLocation": {"artifactLocation": _artifact(finding.path), "region": region}}],
     }

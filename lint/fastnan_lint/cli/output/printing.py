@@ -41,7 +41,7 @@ def print_report(report: Report, arguments: Namespace, stream: TextIO) -> None:
         count, files = sum(report.changes.values()), len(report.changes)
         remarks.append(f"{verb} {text.counted(count, 'finding')} in {text.counted(files, 'file')}.")
     if style == "full" and not arguments.diff and (findings or not remarks):
-        remarks += text.summary(findings)
+        remarks += text.summary(findings, report.held_back)
     sys.stderr.writelines(f"{remark}\n" for remark in remarks)
 
 

@@ -26,9 +26,13 @@ def problem_line(problem: Problem) -> str:
     return printable(f"{location(problem.path, problem.place)}: error: {problem.cause}")
 
 
+def with_confidence(finding: Finding) -> str:
+    return f"{finding.message} [{finding.confidence.label}]"
+
+
 def concise(finding: Finding, colour: bool) -> str:
     where = _paint(location(finding.path, finding.start), _BOLD, colour)
-    return f"{where}: {_paint(finding.code, _RED, colour)} {printable(finding.message)}"
+    return f"{where}: {_paint(finding.code, _RED, colour)} {printable(with_confidence(finding))}"
 
 
 def full(finding: Finding, colour: bool) -> str:
@@ -67,11 +71,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def summary(findings: Sequence[Finding]) -> Iterator[str]:
+def summary(findings: Sequence[Finding], held_back: int) -> Iterator[str]:
     if not findings:
         yield "No findings."
-        return
-    yield f"{counted(len(findings), 'finding')} in {counted(len({f.path for f in findings}), 'file')}."
+    else:
+        yield f"{counted(len(findings), 'finding')} in {counted(len({f.path for f in findings}), 'file')}."
     for safety, flags in (("safe", "--fix"), ("unsafe", "--fix --unsafe-fixes")):
         if count := sum(finding.fixable == safety for finding in findings):
             yield f"{count:,} can be fixed with {flags}."
+    if held_back:
+        yield f"{held_back:,} of lower confidence held back; --confidence low shows them."

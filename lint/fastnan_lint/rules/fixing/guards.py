@@ -19,7 +19,8 @@ _CLAMPED = re.compile(r"(?:min=|, )(?:-1 \+ |1 - )?1e-[368]\)$")
 
 def _margins(site: Site) -> tuple[str, str]:
     """Return margins that survive rounding: one to keep from 0, and one to keep from 1."""
-    is_half = re.search(r"float16|\bhalf\b", site.hazard.evidence + site.cell.code(site.node))
+    evidence = site.hazard.evidence
+    is_half = re.search(r"float16|\bhalf\b", (evidence.cause if evidence else "") + site.cell.code(site.node))
     return ("1e-3", "1e-3") if is_half else ("1e-8", "1e-6")
 
 
@@ -120,7 +121,7 @@ def _clamp(site: Site, operand: cst.BaseExpression, library: str, low: str, high
     elif library == "numpy":
         function = site.namespace.spell("numpy.clip" if high else "numpy.maximum")
         code = f"{function}({x}, {low}, {high})" if high else f"{function}({x}, {low})"
-    elif site.names.bound & {"min", "max"}:
+    elif "min" in site.names.bound or "max" in site.names.bound:
         return None
     else:
         code = f"min(max({x}, {low}), {high})" if high else f"max({x}, {low})"

@@ -1,6 +1,7 @@
 """Which imports have not run yet at a place. The analysis sees a file's names all at once; a fix must not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from math import inf
 
 import libcst as cst
 
@@ -11,15 +12,15 @@ from fastnan_lint.sources.parsed_cell import ParsedCell
 class ImportOrder:
     """The top-level imports of a script, or of a notebook's cells."""
 
-    def __init__(self, cells: Sequence[ParsedCell]) -> None:
-        statements = [statement for cell in cells for statement in cell.module.body]
-        self._order: dict[cst.CSTNode, int] = {statement: index for index, statement in enumerate(statements)}
-        self._first_import: dict[str, int] = {}
-        for index, statement in enumerate(statements):
-            is_for_checkers = isinstance(statement, cst.If) and "TYPE_CHECKING" in (
-                dotted_text(statement.test) or ""
-            )
-            runs_at = len(statements) if is_for_checkers else index
+    def __init__(self) -> None:
+        self._order: dict[cst.CSTNode, int] = {}
+        self._first_import: dict[str, float] = {}
+
+    def add(self, cell: ParsedCell) -> None:
+        for statement in cell.module.body:
+            self._order[statement] = index = len(self._order)
+            test = dotted_text(statement.test) if isinstance(statement, cst.If) else None
+            runs_at = inf if "TYPE_CHECKING" in (test or "") else index
             for name in _imported_names(statement):
                 self._first_import[name] = min(runs_at, self._first_import.get(name, runs_at))
 

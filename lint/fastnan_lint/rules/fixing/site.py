@@ -41,7 +41,11 @@ class Site:
     def __init__(self, hazard: Hazard, cell: ParsedCell, not_yet_imported: set[str]) -> None:
         self.hazard, self.cell, self.node = hazard, cell, hazard.node
         # A star import from the user's own module may have brought `torch`. If the code uses it, it is there.
-        used = set(re.findall(r"(?<![\w.])(\w+)\s*\.", cell.code(hazard.node))) - hazard.names.bound
+        used = {
+            name
+            for name in re.findall(r"(?<![\w.])(\w+)\s*\.", cell.code(hazard.node))
+            if name not in hazard.names.bound
+        }
         assumed = {name: module for name, module in CUSTOMARY.items() if name in used}
         self.names = replace(hazard.names, imports={**assumed, **hazard.names.imports})
         self.namespace = Namespace(self.names, not_yet_imported, cell)
