@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastnan.check import Parameters, find_problem, named_losses, named_parameters
-from fastnan.diagnosis.refusal import refused_a_nan
+from fastnan.diagnosis.refusal import is_refusal
 from fastnan.incident import NonFiniteError
 from fastnan.tensors.finite import as_number
 
@@ -32,10 +32,10 @@ def safe_closure(
         try:
             loss = closure()
             problem = find_problem(named_losses(loss), named)
-        except (RuntimeError, ValueError) as error:
-            if not refused_a_nan(error):
+        except Exception as error:
+            if not is_refusal(error):
                 raise
-            problem = f"a refused NaN ({str(error).splitlines()[0]})"
+            problem = f"a refused value ({(str(error) or type(error).__name__).splitlines()[0]})"
         if problem is None:
             starting_loss = starting_loss if is_trial else as_number(loss)
             return loss

@@ -19,7 +19,7 @@ from fastnan.callbacks.precision import LEAST_SCALE, SUSPECT_SCALE, LossScaling,
 from fastnan.callbacks.recovery import Recovery
 from fastnan.callbacks.replay import BatchReplay
 from fastnan.callbacks.response import Responder
-from fastnan.diagnosis.refusal import refused_a_nan
+from fastnan.diagnosis.refusal import is_refusal
 from fastnan.guard.policy import Policy
 from fastnan.guard.step_check import Finding, Losses, Reading, StepWatch
 from fastnan.history import FailedBatch, History, Samples
@@ -117,7 +117,7 @@ class GuardedFit:
             return run()
         except (RuntimeError, ValueError) as error:
             # Under DDP the other ranks are already waiting in backward, so this one cannot skip alone.
-            if self._loss_exists or self._ranks.count > 1 or not refused_a_nan(error):
+            if self._loss_exists or self._ranks.count > 1 or not is_refusal(error):
                 raise
         leave_autocast(self._learn)
         return self._cancel([Finding("refused")])

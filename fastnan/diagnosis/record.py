@@ -77,6 +77,10 @@ class Diagnosis:
     context: tuple[str, ...] = ()  # the source lines around `line`
     context_start: int | None = None  # the number of the first of them
     mentions: tuple[Mention, ...] = field(default=(), compare=False)  # these vary with the caller
+    # Records that were stored without the fields below take these defaults.
+    origin: str | None = None  # what put the operand outside the domain, and since when
+    fix_tried: bool = False  # a replay with the hint's edit was finite, and left the healthy values alone
+    column_indices: tuple[int, ...] = ()  # the columns at fault, where `tensor` is a table
 
     @property
     def location(self) -> str | None:
@@ -93,15 +97,21 @@ class Diagnosis:
         return printable(f"{where} ({self.op})" if self.op else where)
 
     def __str__(self) -> str:
-        lines = [self.headline, *_quoted(self.source), self.cause]
+        lines = [f"root cause: {self.origin}"] if self.origin else []
+        lines += [self.headline, *_quoted(self.source), self.cause]
         if self.operands and self.phase not in _STORED_NOUNS:
             lines.append(f"operands: {'; '.join(map(str, self.operands))}")
         for mention in self.mentions:
             lines += [f"{mention.label} {mention.location}", *_quoted(mention.source)]
         lines.append(self.samples)
         if self.hint:
-            lines.append(f"fix: {self.hint}" + (f"   [{self.rule}]" if self.rule else ""))
+            lines.append(f"{self.fix_label}: {self.hint}" + (f"   [{self.rule}]" if self.rule else ""))
         return "\n".join(printable(line) for line in lines if line)
+
+    @property
+    def fix_label(self) -> str:
+        """What the hint is: a fix that was tried, or a suggestion."""
+        return "fix, tried" if self.fix_tried else "suggestion"
 
     @property
     def samples(self) -> str:

@@ -27,7 +27,8 @@ def _source(diagnosis: Diagnosis) -> list[Markup]:
 
 
 def _diagnosis(diagnosis: Diagnosis) -> list[Markup]:
-    parts = [element("div", diagnosis.headline), *_source(diagnosis), element("div", diagnosis.cause)]
+    parts = [element("div", element("b", "Root cause: "), diagnosis.origin)] if diagnosis.origin else []
+    parts += [element("div", diagnosis.headline), *_source(diagnosis), element("div", diagnosis.cause)]
     if diagnosis.operands:
         rows = (
             (
@@ -49,7 +50,8 @@ def _diagnosis(diagnosis: Diagnosis) -> list[Markup]:
         parts.append(element("div", element("b", "Samples: "), diagnosis.samples))
     if diagnosis.hint:
         rule = f" [{diagnosis.rule}]" if diagnosis.rule else ""
-        parts.append(element("div", element("b", "Fix: "), diagnosis.hint + rule))
+        label = element("b", f"{diagnosis.fix_label.capitalize()}: ")
+        parts.append(element("div", label, diagnosis.hint + rule))
     return parts
 
 

@@ -31,6 +31,16 @@ def floats(value: Any) -> Tensor | None:
     return dense(value) if value.element_size() > 1 else None
 
 
+def local_numbers(tensor: Tensor) -> Tensor | None:
+    """Return a floating-point tensor's values in a form that can be ordered; of a DTensor, this rank's."""
+    if is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    values = dense(tensor.to_local() if hasattr(tensor, "to_local") else tensor)
+    if values is None or not values.numel() or "float4" in str(values.dtype):
+        return None
+    return real(values) if values.element_size() > 1 else values.float()
+
+
 def remade(tensor: Tensor, change: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
     """Make a new leaf from a tensor's values, with its subclass and the metadata that fastai hangs on it."""
     with as_plain_tensors():

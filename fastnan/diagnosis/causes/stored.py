@@ -15,7 +15,7 @@ from fastnan.tensors.values import is_finite, magnitude, non_finite, real
 _ABSURD, _SUSPECT = 1e6, 1e3
 _OUTLIER_RATIO = 100
 _DIVERGED_HINT = "lower the learning rate or clip gradients, and go back to weights from before they diverged"
-_HUGE_DATA_HINT = "normalise or clip the data, and look for a sentinel value or a wrong unit"
+HUGE_DATA_HINT = "normalise or clip the data, and look for a sentinel value or a wrong unit"
 _HINTS = {
     "batch": "fill or drop the missing values, and check the preprocessing, such as dividing by a zero std",
     "parameter": "check the initialisation, or reload sound weights and lower the learning rate",
@@ -45,7 +45,7 @@ def already_bad(stored: Stored, what: str) -> Cause:
 def _too_large(stored: Stored, what: str) -> Cause:
     size = magnitude(stored.values)
     if stored.holder == "batch":
-        return Cause(f"the {what} {stored.name} is absurdly large, up to {size:.3g}", _HUGE_DATA_HINT)
+        return Cause(f"the {what} {stored.name} is absurdly large, up to {size:.3g}", HUGE_DATA_HINT)
     return Cause(f"the weights have diverged: {stored.name} reaches {size:.3g}", _DIVERGED_HINT)
 
 

@@ -4,9 +4,11 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +17,7 @@ from fastnan.diagnosis.replay.operators import Operator
 from fastnan.diagnosis.replay.sandbox import CollectiveInReplayError, Sandbox
 from fastnan.tensors.nested import map_tensors, tensors_in
 from fastnan.tensors.torch_internals import as_plain_tensors, is_custom_function
-from fastnan.tensors.values import floats, is_finite, real, remade
+from fastnan.tensors.values import floats, is_finite, only_minus_inf, real, remade
 
 Step = Callable[[Any, Any], Any]
 Symptom = Literal["error", "loss", "gradient", "buffer", "huge_gradient"]
@@ -29,6 +31,7 @@ class Failure:
     symptom: Symptom
     tensors: Sequence[Tensor] = ()  # the ones that show it
     error: Exception | None = None
+    norm: float = math.nan  # of a huge gradient
 
 
 class Observer(Protocol):
@@ -45,18 +48,28 @@ class Replayer:
     """Replays one step any number of times, each from the state at its own creation."""
 
     def __init__(
-        self, model: nn.Module, step: Step, batch: Any, also: Sequence[nn.Module] = (), thorough: bool = False
+        self,
+        model: nn.Module,
+        step: Step,
+        batch: Any,
+        also: Sequence[nn.Module] = (),
+        thorough: bool = False,
+        backward: bool = True,  # False where the step returns a metric, whose gradient is of no interest
     ) -> None:
         self.batch = batch
+        self.largest_norm = math.inf  # a gradient of a larger norm counts as huge
+        self.allows_masks = False  # a -inf among the step's predictions is no failure
+        self._backward, self._caller_has_grad = backward, torch.is_grad_enabled()
         self.paths = module_paths(model, also)
         self._model, self._step, self._thorough = model, step, thorough
-        self._isolation = Isolation([model, *also], {tensor.device for tensor in tensors_in(batch)})
+        with torch.inference_mode(False):
+            self._isolation = Isolation([model, *also], {tensor.device for tensor in tensors_in(batch)})
         self._stands_in = False
 
     def failure(self, batch: Any, *, backward: bool = True) -> Failure | None:
         """Replay with this batch, unobserved."""
         with self.replay(batch, backward=backward) as failure:
-            return Failure(failure.symptom, error=failure.error) if failure else None
+            return replace(failure, tensors=()) if failure else None
 
     @contextmanager
     def replay(
@@ -68,6 +81,8 @@ class Replayer:
             with self._isolation.replaying(), ExitStack() as stack:
                 stack.callback(sandbox.undo)
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
+                # Some layers take another path without gradients.
+                stack.enter_context(torch.set_grad_enabled(self._backward or self._caller_has_grad))
                 stand_ins = self._isolation.use_stand_ins() if self._stands_in else None
                 own_batch = _copy_batch(batch)
                 if observer:
@@ -75,8 +90,7 @@ class Replayer:
                         observer.start(own_batch)
                 try:
                     failure = self._attempt(own_batch, sandbox, stand_ins, backward)
-                except _NeedsStandIns:
-                    self._stands_in = True
+                except _StartAgain:
                     continue
                 with torch.no_grad(), as_plain_tensors():
                     yield failure
@@ -87,11 +101,14 @@ class Replayer:
     ) -> Failure | None:
         try:
             with sandbox:
-                losses = _losses(run_step(self._step, self._model, batch))
-            if bad := _failing(losses, is_finite):
+                results = _results(run_step(self._step, self._model, batch))
+            if self._backward and any(result.numel() != 1 for result in results):
+                self._backward = False
+                raise _StartAgain
+            if bad := _failing(results, _is_finite_or_mask if self.allows_masks else is_finite):
                 return Failure("loss", bad)
-            gradients = self._gradients(losses, sandbox, stand_ins) if backward else []
-        except (*_NOT_THE_STEPS_FAULT, _NeedsStandIns):
+            gradients = self._gradients(results, sandbox, stand_ins) if backward and self._backward else []
+        except (*_NOT_THE_STEPS_FAULT, _StartAgain):
             raise
         except Exception as error:
             return Failure("error", error=error)
@@ -102,8 +119,10 @@ class Replayer:
             sound = [c.now for c in changes if c.before is None or not _failing([c.before], is_finite)]
             if bad := _failing(sound, is_finite):
                 return Failure("buffer", bad)
-            if bad := _failing(gradients, _has_finite_square):
-                return Failure("huge_gradient", bad)
+            with torch.no_grad(), as_plain_tensors():
+                norms = list(map(_norm, gradients))
+            if (norm := math.hypot(*norms)) == math.inf or norm > self.largest_norm:
+                return Failure("huge_gradient", [gradients[norms.index(max(norms))]], norm=norm)
         return None
 
     def _gradients(
@@ -113,7 +132,8 @@ class Replayer:
         nodes = _graph(losses)
         # A Function may call backward() itself, as reentrant checkpoints do, and that feeds the real weights.
         if stand_ins is None and any(map(is_custom_function, nodes)):
-            raise _NeedsStandIns
+            self._stands_in = True
+            raise _StartAgain
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         own = set(self._isolation.parameters)
         weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) or leaf in own]
@@ -134,13 +154,22 @@ class Replayer:
             ]
 
 
-class _NeedsStandIns(Exception):
-    """The replay must start again, with stand-ins for the weights."""
+class _StartAgain(Exception):
+    """The replay has learned that it must be set up in another way."""
 
 
 def run_step(step: Step, model: nn.Module, batch: Any) -> Any:
     """Call the step. Frames outside this one only led here, and are never blamed."""
-    return step(model, batch)
+    return _as_tensors(step(model, batch))
+
+
+def _as_tensors(result: Any) -> Any:
+    """Bring Python's and NumPy's numbers back into torch, where an observer sees them."""
+    if isinstance(result, Real | np.ndarray) and np.asarray(result).dtype.kind in "biuf":
+        return torch.tensor(np.array(result))
+    if type(result) is dict:
+        return {name: _as_tensors(value) for name, value in result.items()}
+    return result
 
 
 def _copy_batch(batch: Any) -> Any:
@@ -149,19 +178,18 @@ def _copy_batch(batch: Any) -> Any:
     return map_tensors(lambda tensor: copies[id(tensor)], batch)
 
 
-def _losses(result: Any) -> list[Tensor]:
-    named = dict(result) if isinstance(result, Mapping) else {None: result}
-    for name, loss in named.items():
-        is_number = name is not None and isinstance(loss, int | float)
-        if not is_number and not (isinstance(loss, Tensor) and loss.numel() == 1):
-            what = (
-                f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            )
-            where = "" if name is None else f" for {name!r}"
-            raise TypeError(f"step must return a scalar loss or a dict of them, but returned {what}{where}")
-    if not named:
-        raise TypeError("step must return a scalar loss or a dict of them, but returned an empty dict")
-    return [loss if isinstance(loss, Tensor) else torch.tensor(loss) for loss in named.values()]
+def _results(returned: Any) -> list[Tensor]:
+    """List the losses, or else the predictions. A model's output that holds its loss stands for that."""
+    if (
+        isinstance(returned, Mapping)
+        and isinstance(loss := returned.get("loss"), Tensor)
+        and loss.numel() == 1
+    ):
+        return [tensor for tensor in tensors_in(returned) if tensor.numel() == 1]
+    if not (results := tensors_in(returned)):
+        what = "an empty dict" if isinstance(returned, dict) and not returned else type(returned).__name__
+        raise TypeError(f"step must return a loss, a dict of losses, or predictions, but returned {what}")
+    return results
 
 
 def _failing(tensors: Sequence[Tensor], is_sound: Callable[[Tensor], bool]) -> list[Tensor]:
@@ -169,9 +197,15 @@ def _failing(tensors: Sequence[Tensor], is_sound: Callable[[Tensor], bool]) -> l
         return [tensor for tensor in tensors if not is_sound(tensor)]
 
 
-def _has_finite_square(gradient: Tensor) -> bool:
-    values = floats(gradient)
-    return values is None or math.isfinite(real(values).float().square().sum().item())
+def _is_finite_or_mask(tensor: Tensor) -> bool:
+    values = floats(tensor)
+    return values is None or is_finite(values) or only_minus_inf(values)
+
+
+def _norm(gradient: Tensor) -> float:
+    """Return the L2 norm, or inf if its square overflows float32."""
+    values = floats(gradient.coalesce() if gradient.is_sparse else gradient)
+    return 0.0 if values is None else math.sqrt(real(values).float().square().sum().item())
 
 
 def _graph(losses: list[Tensor]) -> list[Any]:

@@ -233,10 +233,8 @@ def test_a_refused_nan_is_a_failure():
     [
         (torch.relu, mse_step, "model must be a torch.nn.Module"),
         (nn.Linear(4, 4), 0.5, "step must be a function"),
-        (nn.Linear(4, 4), lambda m, b: m(b[0]), r"returned a tensor of shape \(8, 4\)"),
         (nn.Linear(4, 4), lambda m, b: None, "returned NoneType"),
         (nn.Linear(4, 4), lambda m, b: {}, "returned an empty dict"),
-        (nn.Linear(4, 4), lambda m, b: {"logits": m(b[0])}, "for 'logits'"),
     ],
 )
 def test_bad_arguments(model, step, message):

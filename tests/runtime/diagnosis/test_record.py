@@ -27,7 +27,7 @@ def test_a_fault_in_the_code():
         "its input was exactly 0",
         "operands: float32[8, 64] from 0 to 2.5",
         "rows 5 and 17 (dataset items 1043 and 77)",
-        "fix: add eps   [NAN004]",
+        "suggestion: add eps   [NAN004]",
     ]
     assert SQRT.place == "model.py:27 (sqrt)"
 

@@ -1,0 +1,84 @@
+"""Find values that lie orders of magnitude from the rest of their column."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastnan.diagnosis.layout import Layout
+from fastnan.diagnosis.record import brief
+from fastnan.diagnosis.rows import Rows, marked
+from fastnan.diagnosis.tracing.origins import Stored, stored_tensors
+from fastnan.tensors.values import real
+
+ABSURD_RATIO = 100
+_FEWEST_ORDINARY_ROWS = 3
+# A column of zeros gives no scale, and a pixel of 255 in it is no outlier.
+_SCALE_OF_ZEROS = 5.0
+
+
+@dataclass(frozen=True)
+class Outliers:
+    """The outlying values of one of a batch's tensors."""
+
+    stored: Stored
+    values: Tensor  # on the CPU: for each row and column, the value of the largest size
+    elements: Tensor  # marks the outliers among these
+    is_table: bool
+
+    @property
+    def rows(self) -> Rows:
+        """The rows that hold one."""
+        return marked(self.elements)
+
+    @property
+    def columns(self) -> tuple[int, ...]:
+        """The columns that hold one, if the tensor is a table."""
+        return marked(self.elements.T) if self.is_table else ()
+
+    def within(self, rows: Rows) -> "Outliers | None":
+        """Keep only the outliers in these rows."""
+        elements = torch.zeros_like(self.elements)
+        elements[list(rows)] = self.elements[list(rows)]
+        return Outliers(self.stored, self.values, elements, self.is_table) if elements.any() else None
+
+    def describe(self, side: str) -> str:
+        """Give the values, their place, and the range of the others."""
+        found = self.values[self.elements].unique().tolist()
+        listed = brief([f"{value:.6g}" for value in sorted(found, key=abs, reverse=True)[:3]])
+        text = f"the {side} {self.stored.name} holds {'values such as ' * (len(found) > 3)}{listed}"
+        if self.is_table:
+            text += f" at index {brief(self.columns)} of its last axis"
+        rest = self.values[self.elements.any(0) & ~self.elements]
+        return f"{text}, where other rows lie between {rest.min():.3g} and {rest.max():.3g}"
+
+
+def outliers_in(batch: object, layout: Layout, ratio: float = ABSURD_RATIO) -> Iterator[Outliers]:
+    """Yield each tensor's values that are `ratio` times larger than all but a minority of their column."""
+    for stored in stored_tensors(batch, {}):
+        rows = layout.by_row(stored.values)
+        if rows is None or len(rows) <= _FEWEST_ORDINARY_ROWS or not rows.numel() or is_mask(rows):
+            continue
+        is_table = rows.ndim == 2 and rows.shape[1] > 1
+        values = real(rows.detach()).reshape(len(rows), -1).nan_to_num(0.0, 0.0, 0.0)
+        if not is_table:
+            low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+            values = torch.where(high >= -low, high, low)
+        values = values.cpu().double()
+        if (elements := _beyond_a_gap(values.abs(), ratio)).any():
+            yield Outliers(stored, values, elements, is_table)
+
+
+def _beyond_a_gap(sizes: Tensor, ratio: float) -> Tensor:
+    ordered = sizes.sort(0).values[max(len(sizes) // 2, _FEWEST_ORDINARY_ROWS - 1) :]
+    below, above = ordered[:-1], ordered[1:]
+    is_gap = above >= ratio * torch.where(below == 0, _SCALE_OF_ZEROS, below.clamp(min=1))
+    return sizes >= torch.where(is_gap, above, torch.inf).amin(0)
+
+
+def is_mask(values: Tensor) -> bool:
+    """Recognise an additive mask: zeros, and one large negative constant."""
+    if values.is_complex() or values.ndim < 2 or not values.numel() or values.amax() != 0:
+        return False
+    return bool(((values == 0) | (values == values.amin())).all())

@@ -1,0 +1,136 @@
+"""What a guard knows of its run, which one replayed batch cannot show."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.tensors.torch_internals import as_plain_tensors, buffer_slots, parameter_slots
+from fastnan.tensors.values import local_numbers
+
+DIVERGED_GROWTH = 100
+# Growth is measured from at least these sizes. A bias or a scalar often starts at 0, and is meant to move.
+_LEAST_MATRIX, _LEAST_VECTOR = 0.05, 1.0
+
+Slot = tuple[nn.Module, str]
+Event = Literal["not positive", "negative", "above 1", "non-finite", "grown"]
+
+
+class Extent(NamedTuple):
+    """A tensor's least and greatest value. Both are NaN if any element is."""
+
+    low: float
+    high: float
+
+    @property
+    def size(self) -> float:
+        """The largest absolute value."""
+        return max(-self.low, self.high)
+
+
+@dataclass
+class Past:
+    """What one parameter or buffer has been during the run."""
+
+    start: Extent
+    unit: float  # the size that its growth is measured from
+    first_epoch: dict[Event, int] = field(default_factory=dict)  # at whose end each event was first seen
+
+
+_EVENTS: dict[Event, Callable[[Extent, Past], bool]] = {
+    "not positive": lambda now, past: now.low <= 0,
+    "negative": lambda now, past: now.low < 0,
+    "above 1": lambda now, past: now.size > 1,
+    "non-finite": lambda now, past: not math.isfinite(now.size),
+    "grown": lambda now, past: now.size >= DIVERGED_GROWTH * past.unit,
+}
+
+
+class RunSoFar:
+    """Made at the start of a fit. The guard keeps the public attributes up to date.
+
+    Of a sharded tensor it reads this rank's shard, so ranks may then disagree on `growth`.
+    """
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self.steps = 0  # optimizer steps taken in this fit
+        self.batches = 0  # healthy batches
+        self.spike: str | None = (
+            None  # such as "batch 12 of epoch 0", if a gradient spike came shortly before
+        )
+        self.can_roll_back = False  # rollback is already on
+        self.rollback_call = 'action="rollback"'  # how to ask for it in this loop
+        self.last_epoch: int | None = None  # the last one that ended
+        self._roots = list(roots)
+        self._pasts: dict[Slot, Past] = {}
+        self._read()
+
+    def note_epoch(self, epoch: int) -> None:
+        """Look at the parameters and buffers at an epoch's end, with one host sync."""
+        self.last_epoch = epoch
+        for slot, now in self._read().items():
+            past = self._pasts[slot]
+            for event, holds in _EVENTS.items():
+                if holds(now, past):
+                    past.first_epoch.setdefault(event, epoch)
+                else:  # it recovered, or was rolled back
+                    past.first_epoch.pop(event, None)
+
+    def past_of(self, module: nn.Module, name: str) -> Past | None:
+        """Return what is known of a module's parameter or buffer."""
+        return self._pasts.get((module, name))
+
+    def fastest_growing(self) -> tuple[Slot | None, float]:
+        """Return the parameter that has grown most since the start, and by what factor. One host sync."""
+        factors = {
+            slot: now.size / self._pasts[slot].unit
+            for slot, now in self._read(with_buffers=False).items()
+            if math.isfinite(now.size)
+        }
+        slot = max(factors, key=factors.__getitem__, default=None)
+        return (slot, factors[slot]) if slot is not None and factors[slot] > 1 else (None, 1.0)
+
+    def growth(self) -> float:
+        """Return how many times the weights have grown since the start: at least 1."""
+        return self.fastest_growing()[1]
+
+    def has_diverged(self) -> bool:
+        """Tell whether the weights have grown a hundredfold."""
+        return self.growth() >= DIVERGED_GROWTH
+
+    def _read(self, with_buffers: bool = True) -> dict[Slot, Extent]:
+        """Measure every tensor. One that is new, as a lazy module's is, starts here."""
+        with torch.no_grad(), as_plain_tensors():
+            tensors = dict(self._tensors(with_buffers))
+            extents = dict(zip(tensors, _extents(list(tensors.values())), strict=True))
+        new = {slot: extent for slot, extent in extents.items() if slot not in self._pasts}
+        sizes = [e.size for slot, e in new.items() if tensors[slot].ndim > 1 and 0 < e.size < math.inf]
+        typical = max(statistics.median(sizes), _LEAST_MATRIX) if sizes else _LEAST_VECTOR
+        for slot, extent in new.items():
+            least = min(typical, _LEAST_VECTOR) if tensors[slot].ndim > 1 else _LEAST_VECTOR
+            self._pasts[slot] = Past(extent, extent.size if extent.size > least else least)
+        return extents
+
+    def _tensors(self, with_buffers: bool) -> Iterator[tuple[Slot, Tensor]]:
+        for module in dict.fromkeys(module for root in self._roots for module in root.modules()):
+            buffers = buffer_slots(module).items() if with_buffers else ()
+            for name, tensor in (*parameter_slots(module).items(), *buffers):
+                if tensor is not None and (values := local_numbers(tensor)) is not None:
+                    yield (module, name), values
+
+
+def _extents(tensors: list[Tensor]) -> list[Extent]:
+    """Read each tensor's range, with one sync a device."""
+    groups: dict[tuple[torch.device, bool], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        is_wide = tensor.is_cpu and tensor.dtype is torch.float64
+        groups.setdefault((tensor.device, is_wide), []).append(index)
+    found: dict[int, Extent] = {}
+    for indices in groups.values():
+        ends = torch.stack([end for index in indices for end in torch.aminmax(tensors[index])]).tolist()
+        found.update(zip(indices, map(Extent, ends[::2], ends[1::2]), strict=True))
+    return [found[index] for index in range(len(tensors))]
