@@ -128,7 +128,9 @@ def test_nan_that_torch_refuses_is_skipped_too(loss_func, diagnose):
 
 
 def test_other_errors_go_through():
-    learn = learner_on(pattern(".."), loss_func=lambda pred, y: F.binary_cross_entropy(pred.sigmoid(), y.long()))
+    learn = learner_on(
+        pattern(".."), loss_func=lambda pred, y: F.binary_cross_entropy(pred.sigmoid(), y.long())
+    )
     with pytest.raises(RuntimeError, match="Long") as caught:
         learn.fit(1, cbs=NanGuard())
     assert not isinstance(caught.value, NonFiniteError)
