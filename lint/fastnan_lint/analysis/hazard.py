@@ -4,23 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 import libcst as cst
 
-from fastnan_lint.analysis.names import Names
+from fastnan_lint.analysis.values.names import Names
+from fastnan_lint.analysis.values.value import Evidence, Library
 from fastnan_lint.catalogue import Code
 from fastnan_lint.findings import Confidence
-
-Library = Literal["torch", "numpy", "math"]
-
-
-class Evidence(NamedTuple):
-    """The place in the source that lets a value be 0, negative or infinite."""
-
-    cause: str  # such as "softmax" or "a difference"
-    node: cst.CSTNode
-    module_index: int
 
 
 @dataclass(frozen=True)

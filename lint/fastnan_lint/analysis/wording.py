@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import libcst as cst
 
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.values.value import Step
 
 _LONGEST = 60
 _SYMBOLS: dict[type, str] = {

@@ -9,12 +9,12 @@ from functools import partial
 import libcst
 
 from fastnan_lint.analysis.hazard import Hazard, Operation
-from fastnan_lint.analysis.program import Program, Trace
-from fastnan_lint.analysis.screening import may_hold_finding
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.interpreter.program import Program, Trace
+from fastnan_lint.analysis.values.value import Step
+from fastnan_lint.checking.screening import may_hold_finding
 from fastnan_lint.findings import Confidence
 from fastnan_lint.rules import BY_PRECEDENCE, Rule
-from fastnan_lint.rules.rule import Problem
+from fastnan_lint.rules.rule import Fault
 
 __all__ = ["Checker", "may_hold_finding"]
 
@@ -34,41 +34,41 @@ class Checker:
         return [
             Hazard(
                 code=rule.code,
-                confidence=Confidence.LOW if rule.strict_only or problem.strict else Confidence.MEDIUM,
+                confidence=Confidence.LOW if rule.strict_only or fault.strict else Confidence.MEDIUM,
                 node=step.node,
-                statement=step.place.statement,
-                module_index=step.place.module_index,
-                what=problem.what,
-                advice=problem.advice,
-                evidence=problem.evidence,
-                names=step.place.scope.names,
+                statement=step.context.statement,
+                module_index=step.context.module_index,
+                what=fault.what,
+                advice=fault.advice,
+                evidence=fault.evidence,
+                names=step.context.scope.names,
                 operation_at=operation_at,
             )
-            for rule, problem, step in _problems(trace)
+            for rule, fault, step in _faults(trace)
         ]
 
 
-def _problems(trace: Trace) -> Iterator[tuple[Rule, Problem, Step]]:
-    """Yield one problem for each fault. Strict ones come last, so --strict only ever adds findings."""
+def _faults(trace: Trace) -> Iterator[tuple[Rule, Fault, Step]]:
+    """Yield one fault for each fault. Strict ones come last, so --strict only ever adds findings."""
     steps_named = defaultdict(list)
     for step in trace.watched:
         steps_named[step.name].append(step)
     found = [
-        (rule, problem, step)
+        (rule, fault, step)
         for rule in BY_PRECEDENCE
         for name in sorted(rule.operations)
         for step in steps_named[name]
-        if (problem := rule.check(step)) is not None
+        if (fault := rule.check(step)) is not None
     ]
     claimed: set[object] = set()
-    for rule, problem, step in sorted(found, key=lambda entry: entry[0].strict_only or entry[1].strict):
-        at = problem.at or step
+    for rule, fault, step in sorted(found, key=lambda entry: entry[0].strict_only or entry[1].strict):
+        at = fault.at or step
         # Two operations of one statement that fail for one reason, as in `x / n + y / n`, are one fault.
-        reason = problem.evidence and (id(at.place.statement), id(problem.evidence.node))
+        reason = fault.evidence and (id(at.context.statement), id(fault.evidence.node))
         claims = {id(step.node), id(at.node), reason or id(at.node)}
         if claimed.isdisjoint(claims):
-            yield rule, problem, at
-        claimed |= claims | {id(covered.node) for covered in problem.covers}
+            yield rule, fault, at
+        claimed |= claims | {id(covered.node) for covered in fault.covers}
 
 
 def _operation_at(trace: Trace, node: libcst.CSTNode) -> Operation | None:

@@ -1,9 +1,9 @@
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.domains import LOGS, unhandled_breach
-from fastnan_lint.analysis.names import dotted_text
-from fastnan_lint.analysis.value import Kind, Source, Step, Value
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.domains import LOGS, unhandled_breach
+from fastnan_lint.analysis.values.names import dotted_text
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 _ADVICE = {
     "log": "clamp it to a small positive minimum",
@@ -34,14 +34,14 @@ _ADVICE = {
         result = entropy(torch.tensor([0.0, 1.0], requires_grad=True))
     """,
 )
-def unguarded_log(step: Step) -> Problem | None:
+def unguarded_log(step: Step) -> Fault | None:
     breach = unhandled_breach(step)
     if breach is None:
         return None
-    problem = problem_from(breach, step, f"{step.name} of", _ADVICE.get(step.name, _ADVICE["log"]))
+    fault = fault_from(breach, step, f"{step.name} of", _ADVICE.get(step.name, _ADVICE["log"]))
     if breach.evidence is None and _is_bare_tensor(breach.operand, step) and not relations.is_patched(step):
-        return problem._replace(strict=False)
-    return problem
+        return fault._replace(strict=False)
+    return fault
 
 
 def _is_bare_tensor(operand: Value, step: Step) -> bool:

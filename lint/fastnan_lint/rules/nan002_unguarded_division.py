@@ -1,7 +1,7 @@
-from fastnan_lint.analysis.domains import DIVISIONS, unhandled_breach
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.queries.domains import DIVISIONS, unhandled_breach
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 
 @rule(
@@ -27,7 +27,7 @@ from fastnan_lint.rules.rule import Problem, problem_from, rule
         result = masked_mean(torch.tensor([1.0, 2.0], requires_grad=True), torch.zeros(2))
     """,
 )
-def unguarded_division(step: Step) -> Problem | None:
+def unguarded_division(step: Step) -> Fault | None:
     breach = unhandled_breach(step)
     if breach is None:
         return None
@@ -37,4 +37,4 @@ def unguarded_division(step: Step) -> Problem | None:
         advice = "keep the denominator away from 0"
     else:
         advice = "clamp the denominator or add an eps to it"
-    return problem_from(breach, step, "division by", advice)
+    return fault_from(breach, step, "division by", advice)

@@ -1,8 +1,8 @@
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.domains import DIVISIONS, LOGS, ROOTS, Breach, unhandled_breach
-from fastnan_lint.analysis.value import Source, Step, Value
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.domains import DIVISIONS, LOGS, ROOTS, Breach, unhandled_breach
+from fastnan_lint.analysis.values.value import Source, Step, Value
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 _ROUNDING = frozenset({"floor", "ceil", "trunc", "round"})  # an eps before these settles ties
 
@@ -30,7 +30,7 @@ _ROUNDING = frozenset({"floor", "ceil", "trunc", "round"})  # an eps before thes
         result = shares(torch.tensor([0.0, 0.0], requires_grad=True))
     """,
 )
-def misplaced_eps(step: Step) -> Problem | None:
+def misplaced_eps(step: Step) -> Fault | None:
     breach = unhandled_breach(step)
     if breach is None or breach.operand.lost_eps:
         return None
@@ -41,12 +41,12 @@ def misplaced_eps(step: Step) -> Problem | None:
     advice = (
         "put the eps in the denominator" if step.name in DIVISIONS else f"add the eps inside the {step.name}"
     )
-    problem = problem_from(breach, step, action, advice)
+    fault = fault_from(breach, step, action, advice)
     # Optimizers add their eps after a square root on purpose, so there the eps is no evidence.
     # Nor is it against a setting, which the eps is unlikely to be meant for.
     is_trusted = step.name in ROOTS or breach.operand.source is not Source.DATA
-    strict = problem.strict and (is_trusted or not relations.on_arrays(step))
-    return problem._replace(what=f"the eps {found} does not guard the {problem.what}", strict=strict)
+    strict = fault.strict and (is_trusted or not relations.on_arrays(step))
+    return fault._replace(what=f"the eps {found} does not guard the {fault.what}", strict=strict)
 
 
 def _stray_eps(step: Step, breach: Breach) -> str | None:

@@ -1,7 +1,7 @@
-from fastnan_lint.analysis.domains import ROOTS, exponent_of, unhandled_breach
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.queries.domains import ROOTS, exponent_of, unhandled_breach
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 
 @rule(
@@ -27,17 +27,15 @@ from fastnan_lint.rules.rule import Problem, problem_from, rule
         result = distance(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
     """,
 )
-def unguarded_sqrt(step: Step) -> Problem | None:
+def unguarded_sqrt(step: Step) -> Fault | None:
     exponent = 0.5 if step.name == "hypot" else exponent_of(step)
     breach = unhandled_breach(step) if exponent in (0.5, -0.5) else None
     if breach is None:
         return None
     if step.name == "hypot":
-        return problem_from(breach, step, "hypot of", "use torch.linalg.vector_norm")
+        return fault_from(breach, step, "hypot of", "use torch.linalg.vector_norm")
     if breach.in_gradient and breach.evidence and breach.evidence.cause == "a sum of squares":
         advice = "use torch.linalg.vector_norm, or add an eps inside the root"
     else:
         advice = "clamp it to a small positive minimum"
-    return problem_from(
-        breach, step, "square root of" if exponent == 0.5 else "inverse square root of", advice
-    )
+    return fault_from(breach, step, "square root of" if exponent == 0.5 else "inverse square root of", advice)

@@ -1,9 +1,9 @@
 import libcst as cst
 
-from fastnan_lint.analysis.names import dotted_text
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.values.names import dotted_text
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -24,8 +24,8 @@ from fastnan_lint.rules.rule import Problem, rule
         torch.autograd.set_detect_anomaly(debug)
     """,
 )
-def anomaly_mode(step: Step) -> Problem | None:
-    if step.place.conditional or not isinstance(step.node, cst.Call):
+def anomaly_mode(step: Step) -> Fault | None:
+    if step.context.conditional or not isinstance(step.node, cst.Call):
         return None
     switches = {dotted_text(arg.keyword): dotted_text(arg.value) for arg in reversed(step.node.args)}
     if step.name == "configure":
@@ -34,6 +34,6 @@ def anomaly_mode(step: Step) -> Problem | None:
         is_on = switches.get(None, switches.get("mode", "True")) == "True"
     if not is_on:
         return None
-    return Problem(
+    return Fault(
         "anomaly mode is always on, which slows every step", None, "remove it or put it behind a flag"
     )

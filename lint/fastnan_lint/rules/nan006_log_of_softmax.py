@@ -1,7 +1,7 @@
-from fastnan_lint.analysis.domains import LOGS, unhandled_breach
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.queries.domains import LOGS, unhandled_breach
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 
 @rule(
@@ -27,7 +27,7 @@ from fastnan_lint.rules.rule import Problem, problem_from, rule
         result = log_probs(torch.tensor([0.0, 200.0], requires_grad=True))
     """,
 )
-def log_of_softmax(step: Step) -> Problem | None:
+def log_of_softmax(step: Step) -> Fault | None:
     breach = unhandled_breach(step)
     if breach is None or breach.operand.lost_eps:
         return None
@@ -42,4 +42,4 @@ def log_of_softmax(step: Step) -> Problem | None:
         advice = "use logsigmoid of the negated logits" if complement else "use logsigmoid"
     else:
         advice = "clamp the probability below 1" if complement else "use log_softmax"
-    return problem_from(breach._replace(evidence=evidence), step, f"{step.name} of", advice)
+    return fault_from(breach._replace(evidence=evidence), step, f"{step.name} of", advice)

@@ -1,9 +1,9 @@
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.exponentials import GROWING, can_overflow, formula_around
-from fastnan_lint.analysis.value import Source, Step
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow, formula_around
+from fastnan_lint.analysis.values.value import Source, Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 _STABLE_FORMS = {  # in torch, and in NumPy
     "softmax": ("softmax", "scipy.special.softmax, or subtract the maximum first"),
@@ -38,8 +38,8 @@ _STABLE_FORMS = {  # in torch, and in NumPy
         result = softplus(torch.tensor([100.0], requires_grad=True))
     """,
 )
-def unstable_exp(step: Step) -> Problem | None:
-    if not can_overflow(step) or step.place.errors_expected or relations.is_patched(step):
+def unstable_exp(step: Step) -> Fault | None:
+    if not can_overflow(step) or step.context.errors_expected or relations.is_patched(step):
         return None
     selection = relations.selecting_mask(step)
     if selection is not None and relations.tests_operand(selection[1], step.args[0]):
@@ -50,15 +50,15 @@ def unstable_exp(step: Step) -> Problem | None:
         if step.args[0].source is not Source.DATA:
             return None
         what = f"{step.name} of {operand}, which has no upper bound, can overflow"
-        return Problem(what, None, "clamp it from above", strict=True)
+        return Fault(what, None, "clamp it from above", strict=True)
     name, outer = formula
     # In `1 / (1 + exp(-x))` only the gradient is NaN, since 1 / inf is 0.
     if name == "sigmoid" and not relations.gradient_flows(step) and not outer.args[0].made_by("exp"):
         return None
-    return Problem(
+    return Fault(
         f"hand-written {name} overflows for a large {operand}",
         step.evidence(f"{step.name} with no upper bound"),
         f"use {_STABLE_FORMS[name][step.library != 'torch']}",
-        at=outer if outer.place.statement is step.place.statement else step,
+        at=outer if outer.context.statement is step.context.statement else step,
         covers=(outer,),
     )

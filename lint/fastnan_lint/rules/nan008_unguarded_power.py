@@ -1,7 +1,7 @@
-from fastnan_lint.analysis.domains import exponent_of, unhandled_breach
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.queries.domains import exponent_of, unhandled_breach
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 
 @rule(
@@ -27,10 +27,10 @@ from fastnan_lint.rules.rule import Problem, problem_from, rule
         result = focal_weight(torch.tensor([30.0], requires_grad=True))
     """,
 )
-def unguarded_power(step: Step) -> Problem | None:
+def unguarded_power(step: Step) -> Fault | None:
     exponent = exponent_of(step)
     breach = None if exponent in (0.5, -0.5) else unhandled_breach(step)
     if breach is None:
         return None
     action = "power of" if exponent is None else f"power {exponent:.3g} of"
-    return problem_from(breach, step, action, "clamp the base to a small positive minimum")
+    return fault_from(breach, step, action, "clamp the base to a small positive minimum")

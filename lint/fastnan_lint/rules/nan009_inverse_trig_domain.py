@@ -1,7 +1,7 @@
-from fastnan_lint.analysis.domains import INVERSE_TRIG, unhandled_breach
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.queries.domains import INVERSE_TRIG, unhandled_breach
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 _ADVICE = {"acosh": "clamp it to at least 1 + 1e-6", "atan2": "move the origin aside with an eps"}
 
@@ -30,9 +30,9 @@ _ADVICE = {"acosh": "clamp it to at least 1 + 1e-6", "atan2": "move the origin a
         result = angle(torch.tensor([[1.0, 0.0]], requires_grad=True), torch.tensor([[2.0, 0.0]]))
     """,
 )
-def inverse_trig_domain(step: Step) -> Problem | None:
+def inverse_trig_domain(step: Step) -> Fault | None:
     breach = unhandled_breach(step)
     if breach is None:
         return None
     advice = _ADVICE.get(step.name, "clamp it to [-1 + 1e-6, 1 - 1e-6]")
-    return problem_from(breach, step, f"{step.name} of", advice)
+    return fault_from(breach, step, f"{step.name} of", advice)

@@ -1,10 +1,10 @@
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.domains import DIVISIONS, PARTIAL, breach_of
-from fastnan_lint.analysis.exponentials import GROWING, can_overflow
-from fastnan_lint.analysis.value import Step, Value
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.domains import DIVISIONS, PARTIAL, breach_of
+from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow
+from fastnan_lint.analysis.values.value import Step, Value
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -30,7 +30,7 @@ from fastnan_lint.rules.rule import Problem, rule
         result = safe_ratio(torch.tensor([1.0], requires_grad=True), torch.zeros(1))
     """,
 )
-def unsafe_where_branch(step: Step) -> Problem | None:
+def unsafe_where_branch(step: Step) -> Fault | None:
     selection = relations.selecting_mask(step) if relations.gradient_flows(step) else None
     if selection is None and step.name in PARTIAL:
         selection = relations.multiplying_mask(step)
@@ -42,7 +42,7 @@ def unsafe_where_branch(step: Step) -> Problem | None:
         return None
     harm = "a NaN value" if chooser.name == "mul" else "a NaN gradient"
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
-    return Problem(
+    return Fault(
         f"{action} {operand_text(step, position)} gives the rejected elements {harm}",
         chooser.evidence("where" if chooser.name == "where" else "a mask"),
         "replace or clamp those elements before the operation",

@@ -1,8 +1,8 @@
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.value import Kind, Source, Step
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.value import Kind, Source, Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -27,7 +27,7 @@ from fastnan_lint.rules.rule import Problem, rule
         result = hide(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
     """,
 )
-def inf_times_mask(step: Step) -> Problem | None:
+def inf_times_mask(step: Step) -> Fault | None:
     if step.result.kind is Kind.SCALAR or relations.is_patched(step):
         return None
     if step.name == "sub":
@@ -35,7 +35,7 @@ def inf_times_mask(step: Step) -> Problem | None:
         if a.infinite is None or b.infinite is None or b.made_by("neg"):
             return None
         is_shift = bool(b.made_by("amax") or b.part_of)  # fails only for a row that is infinite throughout
-        return Problem("infinity minus infinity is NaN", a.infinite, "use a large finite number", is_shift)
+        return Fault("infinity minus infinity is NaN", a.infinite, "use a large finite number", is_shift)
     for position in (0, 1):
         other, infinite = step.args[position], step.args[1 - position]
         if infinite.infinite is None or not other.range.zero or other.margin:
@@ -44,5 +44,5 @@ def inf_times_mask(step: Step) -> Problem | None:
         if shown or other.source is Source.DATA:
             what = f"infinity times {operand_text(step, position)} is NaN wherever that is 0"
             strict = not shown and infinite.range.constant is None
-            return Problem(what, infinite.infinite, "use masked_fill or where instead of multiplying", strict)
+            return Fault(what, infinite.infinite, "use masked_fill or where instead of multiplying", strict)
     return None

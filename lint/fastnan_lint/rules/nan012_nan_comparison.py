@@ -1,6 +1,6 @@
-from fastnan_lint.analysis.value import NAN, Step
+from fastnan_lint.analysis.values.value import NAN, Step
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -25,8 +25,8 @@ from fastnan_lint.rules.rule import Problem, rule
         result = is_broken(torch.tensor(float("nan")))
     """,
 )
-def nan_comparison(step: Step) -> Problem | None:
+def nan_comparison(step: Step) -> Fault | None:
     if not any(operand.ref is NAN.ref for operand in step.args[:2]):
         return None
     outcome = "true" if step.name == "ne" else "false"
-    return Problem(f"comparison with NaN is always {outcome}", None, "use isnan")
+    return Fault(f"comparison with NaN is always {outcome}", None, "use isnan")

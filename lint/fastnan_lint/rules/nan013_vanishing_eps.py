@@ -1,9 +1,9 @@
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.domains import DIVISIONS, LOGS, PARTIAL, unhandled_breach
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.domains import DIVISIONS, LOGS, PARTIAL, unhandled_breach
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, problem_from, rule
+from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 _ADVICE = "use a larger eps, such as torch.finfo(x.dtype).eps"
 _LEAST_NORMAL = 3e-39  # the inverse of anything smaller overflows float32
@@ -34,14 +34,14 @@ _LEAST_FOR_ANY_DTYPE = 9e-13  # just under torch's own smallest default
         result = log_miss(torch.tensor([1.0], requires_grad=True))
     """,
 )
-def vanishing_eps(step: Step) -> Problem | None:
+def vanishing_eps(step: Step) -> Fault | None:
     if step.name not in PARTIAL:
         eps = step.keywords.get("eps")
         if eps is None and step.name == "normalize" and step.args[0].dtype == "float16":
-            return Problem("the default eps of normalize is 0 in float16", None, "call .float() first")
+            return Fault("the default eps of normalize is 0 in float16", None, "call .float() first")
         if step.library != "torch" or eps is None or eps.range.constant != 0:
             return None
-        return Problem(
+        return Fault(
             "eps is 0, so a constant input or a zero gradient gives 0 / 0", None, "keep the default eps"
         )
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
@@ -50,10 +50,10 @@ def vanishing_eps(step: Step) -> Problem | None:
         return _too_small(step, action) if step.name in LOGS | DIVISIONS else None
     if breach.operand.lost_eps is None:
         return None
-    return problem_from(breach._replace(evidence=breach.operand.lost_eps), step, action, _ADVICE)
+    return fault_from(breach._replace(evidence=breach.operand.lost_eps), step, action, _ADVICE)
 
 
-def _too_small(step: Step, action: str) -> Problem | None:
+def _too_small(step: Step, action: str) -> Fault | None:
     position = 1 if step.name == "div" else 0
     operand = step.args[position]
     guard = operand.made_by("add", "clamp", "maximum")
@@ -67,4 +67,4 @@ def _too_small(step: Step, action: str) -> Problem | None:
         return None
     outcome = "is so small that the gradient can overflow" if overflows else "is 0 in float16"
     what = f"the eps in the {action} {operand_text(step, position)} {outcome}"
-    return Problem(what, guard.evidence(f"eps of {operand.margin:.0e}"), _ADVICE, strict=not overflows)
+    return Fault(what, guard.evidence(f"eps of {operand.margin:.0e}"), _ADVICE, strict=not overflows)

@@ -1,10 +1,10 @@
 from math import inf
 
-from fastnan_lint.analysis.precision import FLOAT16_MAX
-from fastnan_lint.analysis.value import Kind, Step
+from fastnan_lint.analysis.values.precision import FLOAT16_MAX
+from fastnan_lint.analysis.values.value import Kind, Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -31,7 +31,7 @@ from fastnan_lint.rules.rule import Problem, rule
     """,
     strict_only=True,
 )
-def float16_overflow(step: Step) -> Problem | None:
+def float16_overflow(step: Step) -> Fault | None:
     fills = step.name in ("masked_fill", "where")
     dtypes = {operand.dtype for operand in step.args if operand.kind is not Kind.SCALAR} - {"bool"}
     in_half = step.name == "half" or dtypes == {"float16"}
@@ -40,12 +40,12 @@ def float16_overflow(step: Step) -> Problem | None:
             size = operand.range.magnitude
             if FLOAT16_MAX < size < inf and (operand.range.constant or step.name == "half"):
                 advice = "use torch.finfo(x.dtype).min or .max"
-                return Problem(f"{size:g} does not fit in float16, which ends at 65504", None, advice)
+                return Fault(f"{size:g} does not fit in float16, which ends at 65504", None, advice)
     if step.name == "half":
         maker = step.args[0].made_by("pow", "exp", "sum", "mul")
         grows = maker and (maker.name != "mul" or any((x.range.constant or 0) >= 1e3 for x in maker.args))
         if grows and step.args[0].range.magnitude > FLOAT16_MAX:
-            return Problem(
+            return Fault(
                 f"{operand_text(step)} can pass 65504 when cast to float16", None, "keep it in float32"
             )
     if not in_half or step.args[0].range.magnitude <= 1 or step.result.range.magnitude <= FLOAT16_MAX:
@@ -54,5 +54,5 @@ def float16_overflow(step: Step) -> Problem | None:
     if squares or (step.name in ("sum", "exp", "matmul", "norm") and "dtype" not in step.keywords):
         what = f"{'power' if squares else step.name} of the float16 {operand_text(step)} can pass 65504"
         sums = tuple(user for user in step.users if user.name == "sum")
-        return Problem(what, None, "call .float() first", covers=sums)
+        return Fault(what, None, "call .float() first", covers=sums)
     return None

@@ -1,8 +1,8 @@
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.value import Source, Step
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.value import Source, Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -28,7 +28,7 @@ from fastnan_lint.rules.rule import Problem, rule
     """,
     strict_only=True,
 )
-def std_of_one(step: Step) -> Problem | None:
+def std_of_one(step: Step) -> Fault | None:
     x = step.args[0]
     correction = step.arg(2, "unbiased", "correction", "ddof")
     corrected = step.library == "torch" if correction is None else correction.range.constant != 0
@@ -39,4 +39,4 @@ def std_of_one(step: Step) -> Problem | None:
     ):
         return None
     what = f"{step.name} of {operand_text(step)} is NaN if it is taken over one element"
-    return Problem(what, None, "check the length first, or pass correction=0")
+    return Fault(what, None, "check the length first, or pass correction=0")

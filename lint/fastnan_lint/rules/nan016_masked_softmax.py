@@ -1,10 +1,10 @@
 from itertools import islice
 
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.value import Source, Step, Value
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.value import Source, Step, Value
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -30,7 +30,7 @@ from fastnan_lint.rules.rule import Problem, rule
     """,
     strict_only=True,
 )
-def masked_softmax(step: Step) -> Problem | None:
+def masked_softmax(step: Step) -> Fault | None:
     scores = step.args[0]
     if scores.infinite is None or relations.is_patched(step) or relations.selecting_mask(step):
         return None
@@ -38,14 +38,14 @@ def masked_softmax(step: Step) -> Problem | None:
     what = f"{action} of {operand_text(step)} fails for a row that is masked throughout"
     advice = "fill with torch.finfo(x.dtype).min"
     if scores.infinite.cause == "the log of a mask":
-        return Problem(what, scores.infinite, advice)
+        return Fault(what, scores.infinite, advice)
     for value in relations.ancestry(scores):
         fill = value.made_by("masked_fill", "where")
         if fill is None or not any(operand.infinite and operand.range.constant for operand in fill.args):
             continue
         mask = fill.args[0 if fill.name == "where" else 1]
         if not _keeps_an_entry(mask, fill):
-            return Problem(what, fill.evidence("a fill with -inf"), advice)
+            return Fault(what, fill.evidence("a fill with -inf"), advice)
     return None
 
 

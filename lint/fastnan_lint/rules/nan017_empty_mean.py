@@ -1,10 +1,10 @@
 import libcst as cst
 
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
-from fastnan_lint.rules.rule import Problem, rule
+from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
@@ -31,7 +31,7 @@ from fastnan_lint.rules.rule import Problem, rule
     """,
     strict_only=True,
 )
-def empty_mean(step: Step) -> Problem | None:
+def empty_mean(step: Step) -> Fault | None:
     is_loss = step.name == "mse_loss"  # the table's name for every built-in loss
     reduction = step.keywords.get("reduction")
     if reduction is not None and reduction.ref != "mean":
@@ -39,7 +39,7 @@ def empty_mean(step: Step) -> Problem | None:
     axis = None if is_loss else step.arg(1, "dim", "axis")
     if is_loss and "ignore_index" in step.keywords and not step.args[0].selection:
         what = "mean loss is NaN if every target is ignored"
-        return Problem(what, None, 'use reduction="sum" and divide by a clamped count')
+        return Fault(what, None, 'use reduction="sum" and divide by a clamped count')
     if not step.args[0].selection or (axis is not None and axis.range.constant != _selected_axis(step)):
         return None
     if (step.count is not None and not step.count.zero) or relations.is_patched(step):
@@ -47,7 +47,7 @@ def empty_mean(step: Step) -> Problem | None:
     what = (
         f"{'mean loss' if is_loss else step.name} of {operand_text(step)} is NaN if the mask selects nothing"
     )
-    return Problem(what, None, "check the mask first, or divide the sum by a clamped count")
+    return Fault(what, None, "check the mask first, or divide the sum by a clamped count")
 
 
 def _selected_axis(step: Step) -> int:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from inspect import cleandoc
 from typing import NamedTuple
 
-from fastnan_lint.analysis.domains import Breach, Grounds
-from fastnan_lint.analysis.value import Evidence, Step
+from fastnan_lint.analysis.queries.domains import Breach, Grounds
+from fastnan_lint.analysis.values.value import Evidence, Step
 from fastnan_lint.analysis.wording import operand_text
 from fastnan_lint.catalogue import Code
 
 
-class Problem(NamedTuple):
+class Fault(NamedTuple):
     what: str  # what can go wrong
     evidence: Evidence | None  # why the linter thinks so
     advice: str
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     covers: tuple[Step, ...] = ()  # other steps that show the same fault, and get no finding of their own
 
 
-Check = Callable[[Step], Problem | None]
+Check = Callable[[Step], Fault | None]
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ def _program(example: str) -> str:
     return f"import torch\n{functional}\n{cleandoc(example)}\n"
 
 
-def problem_from(breach: Breach, step: Step, action: str, advice: str) -> Problem:
+def fault_from(breach: Breach, step: Step, action: str, advice: str) -> Fault:
     """Word a breach as "log of `p`, which can be 0", where `action` is "log of"."""
     verb = "can be" if breach.evidence else "nothing keeps from being"
     what = f"{action} {operand_text(step, breach.position)}, which {verb} {breach.value}"
     if breach.in_gradient:
         what += ", where the gradient is infinite"
-    return Problem(what, breach.evidence, advice, strict=breach.grounds is Grounds.UNKNOWN)
+    return Fault(what, breach.evidence, advice, strict=breach.grounds is Grounds.UNKNOWN)

@@ -5,8 +5,9 @@ import sys
 
 import libcst as cst
 import pytest
-from fastnan_lint.analysis import library, spellings
-from fastnan_lint.analysis.python_builtins import BUILTINS
+from fastnan_lint.analysis.interpreter import library
+from fastnan_lint.analysis.interpreter.python_builtins import BUILTINS
+from fastnan_lint.analysis.operations import spellings
 from fastnan_lint.findings import Confidence
 
 from tests.lint.source_harness import IMPORTS, cases, codes, hazards

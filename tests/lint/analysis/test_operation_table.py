@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fastnan_lint.analysis import spellings
-from fastnan_lint.analysis.expressions import EVALUATORS
-from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import ANY, between
-from fastnan_lint.analysis.operations import TABLE, UNARY
-from fastnan_lint.analysis.precision import round_number
-from fastnan_lint.analysis.statements import EXECUTORS
-from fastnan_lint.analysis.value import Kind, Value
+from fastnan_lint.analysis.interpreter.expressions import EVALUATORS
+from fastnan_lint.analysis.interpreter.machine import Interpreter
+from fastnan_lint.analysis.interpreter.statements import EXECUTORS
+from fastnan_lint.analysis.operations import TABLE, UNARY, spellings
+from fastnan_lint.analysis.values.interval import ANY, between
+from fastnan_lint.analysis.values.precision import round_number
+from fastnan_lint.analysis.values.value import Kind, Value
 
 from tests.lint.source_harness import cases, codes
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from math import inf, isfinite
 
-from fastnan_lint.analysis import interval
-from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE, POSITIVE, UNIT, Interval, between, meet
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting
-from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.interval import ANY, NON_NEGATIVE, POSITIVE, UNIT, Interval, between, meet
+from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
 
 # A cosine computed in floats can pass 1 by a rounding error.
 COSINE = between(-1 - 1e-6, 1 + 1e-6)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from math import inf
 
-from fastnan_lint.analysis.interval import ANY, NONZERO, UNIT, Interval, between, exactly, hull
 from fastnan_lint.analysis.operations.derive import Transfer
-from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.values.interval import ANY, NONZERO, UNIT, Interval, between, exactly, hull
+from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
 
 _BELOW_ONE = 1 - 2.0**-24
 
@@ -48,7 +48,7 @@ def linspace(step: Step) -> Value:
 
 def _is_sample_data(step: Step) -> bool:
     """At the top of a script or notebook a draw stands in for data, which can be 0. Elsewhere it is noise."""
-    return step.place.scope.parent is None
+    return step.context.scope.parent is None
 
 
 def rand(step: Step) -> Value:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fastnan_lint.analysis.interval import Interval
-from fastnan_lint.analysis.precision import round_number, round_range
-from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.values.interval import Interval
+from fastnan_lint.analysis.values.precision import round_number, round_range
+from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
 
 Transfer = Callable[[Step], Value]
 _WIDTH = {"float16": 1, "bfloat16": 1, "float32": 2, "float64": 3}

@@ -6,12 +6,20 @@ import math
 from collections.abc import Callable
 from math import inf
 
-from fastnan_lint.analysis import interval
-from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE, SIGNED_UNIT, UNIT, Interval, between, rising
 from fastnan_lint.analysis.operations.arithmetic import COSINE, difference
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size
-from fastnan_lint.analysis.precision import largest_exponent
-from fastnan_lint.analysis.value import Evidence, Source, Step, Value, number
+from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.interval import (
+    ANY,
+    NON_NEGATIVE,
+    SIGNED_UNIT,
+    UNIT,
+    Interval,
+    between,
+    rising,
+)
+from fastnan_lint.analysis.values.precision import largest_exponent
+from fastnan_lint.analysis.values.value import Evidence, Source, Step, Value, number
 
 _NON_POSITIVE = interval.negate(NON_NEGATIVE)
 

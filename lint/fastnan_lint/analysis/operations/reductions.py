@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 
-from fastnan_lint.analysis import interval
-from fastnan_lint.analysis.interval import ANY, AT_LEAST_ONE, NON_NEGATIVE, POSITIVE, Interval, between
 from fastnan_lint.analysis.operations.arithmetic import COSINE, is_unit_vector
 from fastnan_lint.analysis.operations.derive import Transfer, derive
-from fastnan_lint.analysis.value import Kind, Source, Step, Value
+from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.interval import ANY, AT_LEAST_ONE, NON_NEGATIVE, POSITIVE, Interval, between
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 
 def _reduced(step: Step, bounds: Interval, cause: str, *, margin: float = 0.0) -> Value:

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Callable
 from math import inf
 
-from fastnan_lint.analysis import interval
-from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE, UNIT, between, exactly, hull
 from fastnan_lint.analysis.operations.arithmetic import operands
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting, result_kind
-from fastnan_lint.analysis.value import Kind, Source, Step, Value, join
+from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.interval import ANY, NON_NEGATIVE, UNIT, between, exactly, hull
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value, join
 
 _FILLED_WITH_ZERO = "a fill with 0"
 

@@ -5,7 +5,7 @@ from math import inf
 
 import libcst as cst
 
-from fastnan_lint.analysis.names import dotted_text, star_names
+from fastnan_lint.analysis.values.names import dotted_text, star_names
 from fastnan_lint.sources.parsed_cell import ParsedCell
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import libcst as cst
 
-from fastnan_lint.analysis.names import Names
+from fastnan_lint.analysis.values.names import Names
 from fastnan_lint.sources.edits import Edit
 from fastnan_lint.sources.lexing import logical_line_end
 from fastnan_lint.sources.lines import newline_of

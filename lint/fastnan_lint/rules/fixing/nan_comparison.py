@@ -2,7 +2,7 @@
 
 import libcst as cst
 
-from fastnan_lint.analysis.names import dotted_text
+from fastnan_lint.analysis.values.names import dotted_text
 from fastnan_lint.rules.fixing.fix import Fix
 from fastnan_lint.rules.fixing.site import Site
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import libcst as cst
 
-from fastnan_lint.analysis.access import CUSTOMARY
 from fastnan_lint.analysis.hazard import Hazard
+from fastnan_lint.analysis.interpreter.access import CUSTOMARY
 from fastnan_lint.findings import Safety
 from fastnan_lint.rules.fixing.fix import Fix
 from fastnan_lint.rules.fixing.namespace import Namespace

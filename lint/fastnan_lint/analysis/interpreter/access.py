@@ -7,16 +7,16 @@ import math
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions
-from fastnan_lint.analysis.applying import apply, some_of, where_it
-from fastnan_lint.analysis.functions import follow, instance_attribute
-from fastnan_lint.analysis.guesses import used_as_container
-from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import AT_LEAST_ONE, NON_NEGATIVE, between, exactly
-from fastnan_lint.analysis.narrowing import nonzero_count_key, size_key
-from fastnan_lint.analysis.objects import Class, Imported, Instance, Method, holding
-from fastnan_lint.analysis.precision import FLOAT16_MAX, FLOAT32_MAX
-from fastnan_lint.analysis.value import (
+from fastnan_lint.analysis.interpreter import conventions
+from fastnan_lint.analysis.interpreter.applying import apply, some_of, where_it
+from fastnan_lint.analysis.interpreter.functions import follow, instance_attribute
+from fastnan_lint.analysis.interpreter.guesses import used_as_container
+from fastnan_lint.analysis.interpreter.machine import Interpreter
+from fastnan_lint.analysis.values.interval import AT_LEAST_ONE, NON_NEGATIVE, between, exactly
+from fastnan_lint.analysis.values.narrowing import nonzero_count_key, size_key
+from fastnan_lint.analysis.values.objects import Class, Imported, Instance, Method, holding
+from fastnan_lint.analysis.values.precision import FLOAT16_MAX, FLOAT32_MAX
+from fastnan_lint.analysis.values.value import (
     NONE,
     NOT_A_NUMBER,
     UNKNOWN,
@@ -143,7 +143,7 @@ def as_array(run: Interpreter, value: Value, kind: Kind | None = None) -> Value:
 
 def size_of(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:
     if value.kind is not Kind.OTHER:
-        return apply(run, Step("size", node, run.place, [value]))
+        return apply(run, Step("size", node, run.context, [value]))
     # The length of a list is trusted. Its key lets a test of it inform a mean of that list.
     return conventions.SIZE.numbered(size_key(value, run.state))
 
@@ -217,7 +217,7 @@ def element_of(run: Interpreter, base: Value, index: Value, node: cst.CSTNode) -
 def selected(run: Interpreter, base: Value, mask: Value, node: cst.CSTNode) -> Value:
     """Return the elements of `base` where `mask` holds. There may be none."""
     base = as_array(run, base)
-    run.record(Step("index", node, run.place, [base, mask]), base)
+    run.record(Step("index", node, run.context, [base, mask]), base)
     kept = where_it(run, base, mask, True)._replace(selection=mask.key)
     key, occupied = run.state.key("[]", base.key, mask.key), mask.made_by("any")
     if occupied is not None and occupied.args[0].key == base.key:  # `mask[mask.any(1)]` has no empty row

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator
 from itertools import islice
 
-from fastnan_lint.analysis.narrowing import OPPOSITE
-from fastnan_lint.analysis.spellings import words
-from fastnan_lint.analysis.value import Kind, Source, Step, Value
+from fastnan_lint.analysis.operations.spellings import words
+from fastnan_lint.analysis.values.narrowing import OPPOSITE
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 _FARTHEST = 24
 # A bad element stays in its place through these, so a mask can still drop it.
@@ -73,7 +73,7 @@ def on_arrays(step: Step) -> bool:
 
 
 def gradient_flows(step: Step) -> bool:
-    return step.result.grad and (step.library or step.place.ambient) == "torch"
+    return step.result.grad and (step.library or step.context.ambient) == "torch"
 
 
 def selecting_mask(step: Step) -> tuple[Step, Value] | None:
@@ -109,7 +109,7 @@ def eps_added_after(step: Step) -> Step | None:
     """Return the step that adds an eps to this one's result or the sum around it, or clamps it to one."""
 
     def continues_sum(user: Step) -> bool:
-        return user.name in ("add", "sub") and user.place.statement is step.place.statement
+        return user.name in ("add", "sub") and user.context.statement is step.context.statement
 
     for maker, user in downstream(step, continues_sum):
         is_direct = maker is step and user.name in ("add", "clamp", "maximum")

@@ -2,10 +2,10 @@
 
 import re
 
-from fastnan_lint.analysis.domains import PARTIAL
-from fastnan_lint.analysis.exponentials import GROWING
-from fastnan_lint.analysis.precision import DTYPES
-from fastnan_lint.analysis.spellings import ALIASES, LAYERS
+from fastnan_lint.analysis.operations.spellings import ALIASES, LAYERS
+from fastnan_lint.analysis.queries.domains import PARTIAL
+from fastnan_lint.analysis.queries.exponentials import GROWING
+from fastnan_lint.analysis.values.precision import DTYPES
 
 _STRING = r"""
     {0}{0}{0} (?: [^{0}\\]++ | \\. | {0}(?!{0}{0}) )*+ {0}{0}{0}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.conventions import names_a_square
-from fastnan_lint.analysis.interval import ANY
+from fastnan_lint.analysis.interpreter.conventions import names_a_square
 from fastnan_lint.analysis.operations.elementwise import log1p_argument
-from fastnan_lint.analysis.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.interval import ANY
+from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
 
 LOGS = frozenset({"log", "log2", "log10", "log1p", "logit"})
 DIVISIONS = frozenset({"div", "reciprocal"})
@@ -45,7 +45,7 @@ class Breach(NamedTuple):
 
 def breach_of(step: Step) -> Breach | None:
     """Return how a step of a partial function can fail, whatever later code does about it."""
-    if step.result.kind is Kind.SCALAR or not (step.library or step.place.ambient):
+    if step.result.kind is Kind.SCALAR or not (step.library or step.context.ambient):
         return None
     if step.name in LOGS:
         breach = _of_log(step)
@@ -65,7 +65,7 @@ def breach_of(step: Step) -> Breach | None:
 def unhandled_breach(step: Step) -> Breach | None:
     """Return a breach that no later code mends. Dropping a bad result mends its value, not its gradient."""
     breach = breach_of(step)
-    if breach is None or step.place.errors_expected:
+    if breach is None or step.context.errors_expected:
         return None
     selection = relations.selecting_mask(step)
     if relations.is_patched(step) or (selection and relations.share_data(selection[1], breach.operand)):

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions
-from fastnan_lint.analysis.interpreter import AllowanceSpent, Frame, Interpreter, Survey
-from fastnan_lint.analysis.interval import widen
-from fastnan_lint.analysis.names import dotted_text
-from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Method, holding
-from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.state import Changes
-from fastnan_lint.analysis.value import NAN, NONE, NOT_A_NUMBER, UNKNOWN, Kind, Source, Value, join
+from fastnan_lint.analysis.interpreter import conventions
+from fastnan_lint.analysis.interpreter.machine import AllowanceSpent, Frame, Interpreter, Survey
+from fastnan_lint.analysis.values.interval import widen
+from fastnan_lint.analysis.values.names import dotted_text
+from fastnan_lint.analysis.values.objects import Class, Function, Imported, Instance, Method, holding
+from fastnan_lint.analysis.values.scope import Scope
+from fastnan_lint.analysis.values.state import Changes
+from fastnan_lint.analysis.values.value import NAN, NONE, NOT_A_NUMBER, UNKNOWN, Kind, Source, Value, join
 
 ALLOWANCE = 400  # expressions that following one call may evaluate; it keeps the whole run linear
 _DEEPEST_CALL = 4

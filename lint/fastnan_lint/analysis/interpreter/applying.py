@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import AT_LEAST_ONE, NONZERO, UNIT, meet, whole_numbers
-from fastnan_lint.analysis.narrowing import OPPOSITE, TOTALS, facts_if, nonzero_count_key, size_key
+from fastnan_lint.analysis.interpreter.machine import Interpreter
 from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, TABLE
-from fastnan_lint.analysis.precision import round_number, round_range
-from fastnan_lint.analysis.relations import ancestry
-from fastnan_lint.analysis.state import Facts
-from fastnan_lint.analysis.value import Kind, Source, Step, Value
+from fastnan_lint.analysis.queries.relations import ancestry
+from fastnan_lint.analysis.values.interval import AT_LEAST_ONE, NONZERO, UNIT, meet, whole_numbers
+from fastnan_lint.analysis.values.narrowing import OPPOSITE, TOTALS, facts_if, nonzero_count_key, size_key
+from fastnan_lint.analysis.values.precision import round_number, round_range
+from fastnan_lint.analysis.values.state import Facts
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 _UNREPEATABLE = CREATIONS | {"linear", "dropout"}  # equal operands do not give equal results
 
@@ -62,7 +62,7 @@ def detached(run: Interpreter, value: Value) -> Value:
     """Return `value` without its gradient. None reaches the steps of this statement that made it, either."""
     for source in ancestry(value) if value.grad else ():
         step = source.step
-        if step is not None and step.place.statement is run.frame.statement:
+        if step is not None and step.context.statement is run.frame.statement:
             step.result = step.result._replace(grad=False)
     return value._replace(grad=False)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 
-from fastnan_lint.analysis.interval import Interval
+from fastnan_lint.analysis.values.interval import Interval
 
 FLOAT16_MAX = 65504.0
 FLOAT32_MAX = 3.4028234663852886e38

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 import libcst as cst
 
-from fastnan_lint.analysis.interval import ANY, AT_LEAST_ONE, POSITIVE, between
-from fastnan_lint.analysis.names import dotted_text
-from fastnan_lint.analysis.value import EPS_LIMIT, NOT_A_NUMBER, UNKNOWN, Kind, Source, Value, scalar
+from fastnan_lint.analysis.values.interval import ANY, AT_LEAST_ONE, POSITIVE, between
+from fastnan_lint.analysis.values.names import dotted_text
+from fastnan_lint.analysis.values.value import EPS_LIMIT, NOT_A_NUMBER, UNKNOWN, Kind, Source, Value, scalar
 
 SIZE = scalar(AT_LEAST_ONE)
 EPS = scalar(between(1e-6, EPS_LIMIT))

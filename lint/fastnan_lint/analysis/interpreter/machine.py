@@ -1,4 +1,4 @@
-"""The abstract interpreter's working memory. The modules beside it give each kind of syntax its meaning."""
+"""The abstract interpreter's working memory."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 
 import libcst as cst
 
-from fastnan_lint.analysis.hazard import Library
-from fastnan_lint.analysis.objects import Function
-from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.state import State
-from fastnan_lint.analysis.value import UNKNOWN, Place, Step, Value, number
+from fastnan_lint.analysis.values.objects import Function
+from fastnan_lint.analysis.values.scope import Scope
+from fastnan_lint.analysis.values.state import State
+from fastnan_lint.analysis.values.value import UNKNOWN, Context, Library, Step, Value, number
 
 Evaluators = Mapping[type, Callable[["Interpreter", Any], Value]]
 Executors = Mapping[type, Callable[["Interpreter", Any], bool]]
@@ -82,9 +81,9 @@ class Interpreter:
         return continues
 
     @property
-    def place(self) -> Place:
+    def context(self) -> Context:
         frame = self.frame
-        return Place(
+        return Context(
             frame.statement,
             frame.module_index,
             frame.scope,
@@ -108,7 +107,7 @@ class Interpreter:
         return value
 
     def either(self, values: Sequence[Value]) -> Value:
-        return self.state.either(values, self.place)
+        return self.state.either(values, self.context)
 
     def bind(self, name: str, value: Value) -> None:
         scope = self.frame.scope

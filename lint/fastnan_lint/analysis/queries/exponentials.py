@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fastnan_lint.analysis import relations
-from fastnan_lint.analysis.precision import largest_exponent
-from fastnan_lint.analysis.value import Source, Step, Value
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.precision import largest_exponent
+from fastnan_lint.analysis.values.value import Source, Step, Value
 
 GROWING = frozenset({"exp", "expm1", "cosh", "sinh"})
 _CARRYING = frozenset({"add", "sub", "mul", "sum", "mean", "cumsum", "masked_fill", "join"})

@@ -6,13 +6,19 @@ from collections.abc import Sequence
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions
-from fastnan_lint.analysis.access import any_element, mask_in, member, read_index, takes_everything
-from fastnan_lint.analysis.applying import apply, some_of
-from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import ANY
-from fastnan_lint.analysis.objects import Instance, holding
-from fastnan_lint.analysis.value import Items, Kind, Source, Step, Value, join
+from fastnan_lint.analysis.interpreter import conventions
+from fastnan_lint.analysis.interpreter.access import (
+    any_element,
+    mask_in,
+    member,
+    read_index,
+    takes_everything,
+)
+from fastnan_lint.analysis.interpreter.applying import apply, some_of
+from fastnan_lint.analysis.interpreter.machine import Interpreter
+from fastnan_lint.analysis.values.interval import ANY
+from fastnan_lint.analysis.values.objects import Instance, holding
+from fastnan_lint.analysis.values.value import Items, Kind, Source, Step, Value, join
 
 # A write to what these return is a write to their receiver.
 _VIEWS = frozenset({"detach", "view", "view_as", "squeeze", "unsqueeze", "t"})
@@ -77,12 +83,12 @@ def _store_element(run: Interpreter, target: cst.Subscript, value: Value) -> Non
     mask = mask_in(index)
     if base.kind is not Kind.OTHER and value.kind is not Kind.OTHER and not isinstance(index.ref, str):
         if mask is not None:
-            base = apply(run, Step("masked_fill", target, run.place, [base, mask, value]))
+            base = apply(run, Step("masked_fill", target, run.context, [base, mask, value]))
         elif takes_everything(index):
             base = value._replace(kind=base.kind) if base.is_array else value
         else:
             # What is left of the zeros that a tensor starts with is seldom read, so is no evidence.
-            base = apply(run, Step("setitem", target, run.place, [base, base, value]))
+            base = apply(run, Step("setitem", target, run.context, [base, base, value]))
         update(run, target.value, base)
     if mask is None:
         run.state.slots.write(run.state.key("[]", base.key, index.key), value)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import libcst as cst
 
-from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import Items, Kind, Source, Value
+from fastnan_lint.analysis.values.scope import Scope
+from fastnan_lint.analysis.values.value import Items, Kind, Source, Value
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from fastnan_lint.analysis.expressions import EVALUATORS
-from fastnan_lint.analysis.functions import survey_definitions
-from fastnan_lint.analysis.interpreter import Interpreter, Survey
-from fastnan_lint.analysis.statements import EXECUTORS
-from fastnan_lint.analysis.value import Step
+from fastnan_lint.analysis.interpreter.expressions import EVALUATORS
+from fastnan_lint.analysis.interpreter.functions import survey_definitions
+from fastnan_lint.analysis.interpreter.machine import Interpreter, Survey
+from fastnan_lint.analysis.interpreter.statements import EXECUTORS
+from fastnan_lint.analysis.values.value import Step
 
 
 class Trace(NamedTuple):
@@ -41,9 +41,9 @@ class Program:
 
 def _in_real_contexts(surveys: Sequence[Survey]) -> Iterator[Step]:
     """A private helper has all its callers in this file. Where they were followed, they alone count."""
-    followed = {id(step.node) for survey in surveys for step in survey.steps if step.place.followed}
+    followed = {id(step.node) for survey in surveys for step in survey.steps if step.context.followed}
     for survey in surveys:
         private = survey.function is not None and survey.function.is_private
         for step in survey.steps:
-            if not private or step.place.followed or id(step.node) not in followed:
+            if not private or step.context.followed or id(step.node) not in followed:
                 yield step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from fastnan_lint.analysis.hazard import Library
+from fastnan_lint.analysis.values.value import Library
 
 
 def words(text: str) -> frozenset[str]:

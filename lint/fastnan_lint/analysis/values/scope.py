@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fastnan_lint.analysis.names import Names
+from fastnan_lint.analysis.values.names import Names
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ import builtins
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions
-from fastnan_lint.analysis.interval import ANY, NON_NEGATIVE
-from fastnan_lint.analysis.objects import Imported
-from fastnan_lint.analysis.value import UNKNOWN, Kind, Source, Step, Value
+from fastnan_lint.analysis.interpreter import conventions
+from fastnan_lint.analysis.values.interval import ANY, NON_NEGATIVE
+from fastnan_lint.analysis.values.objects import Imported
+from fastnan_lint.analysis.values.value import UNKNOWN, Kind, Source, Step, Value
 
 SPREADS = frozenset({"norm", "std", "var"})
 

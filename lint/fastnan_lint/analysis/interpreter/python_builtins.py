@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from fastnan_lint.analysis.access import any_element, size_of
-from fastnan_lint.analysis.applying import apply, detached
-from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import NON_NEGATIVE, between
-from fastnan_lint.analysis.objects import holding
-from fastnan_lint.analysis.value import NOT_A_NUMBER, Items, Kind, Source, Step, Value, scalar
+from fastnan_lint.analysis.interpreter.access import any_element, size_of
+from fastnan_lint.analysis.interpreter.applying import apply, detached
+from fastnan_lint.analysis.interpreter.machine import Interpreter
+from fastnan_lint.analysis.values.interval import NON_NEGATIVE, between
+from fastnan_lint.analysis.values.objects import holding
+from fastnan_lint.analysis.values.value import NOT_A_NUMBER, Items, Kind, Source, Step, Value, scalar
 
 
 def _to_number(run: Interpreter, step: Step) -> Value:

@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from functools import cached_property, partial, reduce
 from math import isinf, isnan
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import libcst as cst
 
-from fastnan_lint.analysis.hazard import Evidence as Evidence
-from fastnan_lint.analysis.hazard import Library
-from fastnan_lint.analysis.interval import ANY, Interval, exactly, hull, meet
+from fastnan_lint.analysis.values.interval import ANY, Interval, exactly, hull, meet
 
 if TYPE_CHECKING:
-    from fastnan_lint.analysis.scope import Scope
+    from fastnan_lint.analysis.values.scope import Scope
 
+Library = Literal["torch", "numpy", "math"]
 EPS_LIMIT = 1e-3  # the largest number that still reads as an eps
 _DEEPEST_TUPLE = 2
 _LONGEST_TUPLE = 16  # longer ones are joined as a whole, not member by member
@@ -37,6 +36,14 @@ class Source(IntEnum):
     FIXED = 0  # literals, sizes and config scalars
     SETTING = 1  # an attribute or constructor argument, which may be a config scalar or a tensor
     DATA = 2
+
+
+class Evidence(NamedTuple):
+    """The place in the source that lets a value be 0, negative or infinite."""
+
+    cause: str  # such as "softmax" or "a difference"
+    node: cst.CSTNode
+    module_index: int
 
 
 class Value(NamedTuple):
@@ -96,7 +103,7 @@ class Value(NamedTuple):
 _NOT_YET = Value()
 
 
-class Place(NamedTuple):
+class Context(NamedTuple):
     """Where a step runs."""
 
     statement: cst.CSTNode
@@ -114,7 +121,7 @@ class Step:
 
     name: str
     node: cst.CSTNode
-    place: Place
+    context: Context
     args: Sequence[Value]
     keywords: Mapping[str, Value] = field(default_factory=dict)
     library: Library | None = None
@@ -137,7 +144,7 @@ class Step:
         return None if found.ref is NONE.ref else found
 
     def evidence(self, cause: str) -> Evidence:
-        return Evidence(cause, self.node, self.place.module_index)
+        return Evidence(cause, self.node, self.context.module_index)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,17 +7,17 @@ from math import inf
 
 import libcst as cst
 
-from fastnan_lint.analysis import access
-from fastnan_lint.analysis.applying import apply
-from fastnan_lint.analysis.assignment import assign
-from fastnan_lint.analysis.calls import evaluate_call
-from fastnan_lint.analysis.functions import define
-from fastnan_lint.analysis.interpreter import Evaluators, Interpreter
-from fastnan_lint.analysis.interval import NONZERO, UNIT
-from fastnan_lint.analysis.narrowing import facts_if, known_truth
-from fastnan_lint.analysis.objects import holding
-from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import (
+from fastnan_lint.analysis.interpreter import access
+from fastnan_lint.analysis.interpreter.applying import apply
+from fastnan_lint.analysis.interpreter.assignment import assign
+from fastnan_lint.analysis.interpreter.calls import evaluate_call
+from fastnan_lint.analysis.interpreter.functions import define
+from fastnan_lint.analysis.interpreter.machine import Evaluators, Interpreter
+from fastnan_lint.analysis.values.interval import NONZERO, UNIT
+from fastnan_lint.analysis.values.narrowing import facts_if, known_truth
+from fastnan_lint.analysis.values.objects import holding
+from fastnan_lint.analysis.values.scope import Scope
+from fastnan_lint.analysis.values.value import (
     NAN,
     NONE,
     NOT_A_NUMBER,
@@ -75,7 +75,7 @@ def operate(
     if operands[0].kind is Kind.UNKNOWN:  # the other operand may have shown what it is: `x / x.sum().item()`
         operands = [run.state.refine(operands[0]), *operands[1:]]
     kinds = [operand.kind for operand in operands]
-    step = Step(name, node, run.place, operands, operand_nodes=operand_nodes)
+    step = Step(name, node, run.context, operands, operand_nodes=operand_nodes)
     step.library = "numpy" if Kind.ARRAY in kinds else "torch" if Kind.TENSOR in kinds else None
     step.in_place = isinstance(node, cst.AugAssign)
     return apply(run, step)
@@ -126,7 +126,7 @@ def _comparison(run: Interpreter, node: cst.Comparison) -> Value:
         else:
             tests.append(operate(run, operator, node, (left, right), (left_node, target.comparator)))
         left_node, left = target.comparator, right
-    return tests[0] if len(tests) == 1 else apply(run, Step("and", node, run.place, tests))
+    return tests[0] if len(tests) == 1 else apply(run, Step("and", node, run.context, tests))
 
 
 def _membership(
@@ -135,13 +135,13 @@ def _membership(
     """`x in (inf, nan)` compares with each member."""
     members = right.ref.values if isinstance(right.ref, Items) else ()
     if left.ref is NAN.ref or any(value.ref is NAN.ref for value in members):
-        apply(run, Step("eq" if isinstance(operator, cst.In) else "ne", node, run.place, (UNKNOWN, NAN)))
+        apply(run, Step("eq" if isinstance(operator, cst.In) else "ne", node, run.context, (UNKNOWN, NAN)))
     return run.unknown(_TRUTH)
 
 
 def _identity(run: Interpreter, left: Value, right: Value, expected: bool, node: cst.CSTNode) -> Value:
     if right.ref is NAN.ref and left.step is not None:  # a NaN that was computed is another object
-        apply(run, Step("eq" if expected else "ne", node, run.place, (left, NAN)))
+        apply(run, Step("eq" if expected else "ne", node, run.context, (left, NAN)))
     if right.ref is NONE.ref and (left.ref is NONE.ref or left.is_eps):
         return run.constant((left.ref is NONE.ref) == expected, node)
     return run.unknown(_TRUTH)
@@ -163,7 +163,7 @@ def _boolean(run: Interpreter, node: cst.BooleanOperation) -> Value:
     state.facts.undo(mark)
     frame.conditional = conditional
     outcomes = values if is_and else [*(value.within(NONZERO) for value in values[:-1]), values[-1]]
-    step = Step("and" if is_and else "or", node, run.place, values)
+    step = Step("and" if is_and else "or", node, run.context, values)
     return run.record(step, state.fresh(run.either(outcomes)))
 
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions, spellings
-from fastnan_lint.analysis.access import as_array, mask_in, selected, shape_of, size_of
-from fastnan_lint.analysis.applying import apply, cast, detached, some_of
-from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.interval import ANY, AT_LEAST_ONE, NON_NEGATIVE
-from fastnan_lint.analysis.objects import Imported, Layer, holding, members_of
-from fastnan_lint.analysis.operations import CREATIONS, TABLE
-from fastnan_lint.analysis.precision import DTYPES
-from fastnan_lint.analysis.python_builtins import BUILTINS
-from fastnan_lint.analysis.value import NAN, NONE, UNKNOWN, Items, Kind, Source, Step, Value
+from fastnan_lint.analysis.interpreter import conventions
+from fastnan_lint.analysis.interpreter.access import as_array, mask_in, selected, shape_of, size_of
+from fastnan_lint.analysis.interpreter.applying import apply, cast, detached, some_of
+from fastnan_lint.analysis.interpreter.machine import Interpreter
+from fastnan_lint.analysis.interpreter.python_builtins import BUILTINS
+from fastnan_lint.analysis.operations import CREATIONS, TABLE, spellings
+from fastnan_lint.analysis.values.interval import ANY, AT_LEAST_ONE, NON_NEGATIVE
+from fastnan_lint.analysis.values.objects import Imported, Layer, holding, members_of
+from fastnan_lint.analysis.values.precision import DTYPES
+from fastnan_lint.analysis.values.value import NAN, NONE, UNKNOWN, Items, Kind, Source, Step, Value
 
 Handler = Callable[[Interpreter, Step], Value]
 _EPS_POSITION = {"GroupNorm": 2} | {

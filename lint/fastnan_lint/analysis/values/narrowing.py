@@ -8,11 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import inf
 
-from fastnan_lint.analysis import interval
-from fastnan_lint.analysis.interval import AT_LEAST_ONE, NONZERO, POSITIVE, Interval, between, exactly, meet
-from fastnan_lint.analysis.precision import step_inside
-from fastnan_lint.analysis.state import State
-from fastnan_lint.analysis.value import NONE, Items, Kind, Source, Step, Value
+from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.interval import (
+    AT_LEAST_ONE,
+    NONZERO,
+    POSITIVE,
+    Interval,
+    between,
+    exactly,
+    meet,
+)
+from fastnan_lint.analysis.values.precision import step_inside
+from fastnan_lint.analysis.values.state import State
+from fastnan_lint.analysis.values.value import NONE, Items, Kind, Source, Step, Value
 
 OPPOSITE = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
 _MIRRORED = {"gt": "lt", "ge": "le", "lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}

@@ -11,9 +11,9 @@ from functools import reduce
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
-from fastnan_lint.analysis.interval import Interval, hull, meet
-from fastnan_lint.analysis.scope import Scope
-from fastnan_lint.analysis.value import Kind, Place, Step, Value, join
+from fastnan_lint.analysis.values.interval import Interval, hull, meet
+from fastnan_lint.analysis.values.scope import Scope
+from fastnan_lint.analysis.values.value import Context, Kind, Step, Value, join
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -85,18 +85,18 @@ class State:
     def undo(self, mark: tuple[int, int]) -> Changes:
         return Changes(self.slots.undo(mark[0]), self.facts.undo(mark[1]))
 
-    def either(self, values: Sequence[Value], place: Place) -> Value:
+    def either(self, values: Sequence[Value], context: Context) -> Value:
         """Join values, with a step that links the result to each of them."""
         joined = reduce(join, values)
         if joined.step is None and any(value.step for value in values):
-            step = Step("join", place.statement, place, values)
+            step = Step("join", context.statement, context, values)
             for value in values:
                 if value.step is not None:
                     value.step.users.append(step)
             joined = step.result = joined._replace(step=step)
         return joined if joined.key else self.fresh(joined)
 
-    def merge(self, branches: Sequence[Changes], place: Place) -> None:
+    def merge(self, branches: Sequence[Changes], context: Context) -> None:
         """Move on to what holds after any one of `branches`."""
         outcomes: dict[Slot, list[Value]] = {}
         for branch in branches:
@@ -110,7 +110,7 @@ class State:
                     values.append(before)
                 else:
                     values += [_given(before, other.facts) for other in branches if slot not in other.slots]
-            self.slots.write(slot, self.either(values, place))
+            self.slots.write(slot, self.either(values, context))
         for key in branches[0].facts:
             if all(key in branch.facts for branch in branches):
                 self.facts.write(key, reduce(hull, (branch.facts[key] for branch in branches)))

@@ -7,15 +7,15 @@ from functools import partial
 
 import libcst as cst
 
-from fastnan_lint.analysis.access import any_element
-from fastnan_lint.analysis.assignment import assign
-from fastnan_lint.analysis.functions import NO_GRAD
-from fastnan_lint.analysis.interpreter import Executors, Interpreter
-from fastnan_lint.analysis.interval import Interval, widen
-from fastnan_lint.analysis.names import dotted_text
-from fastnan_lint.analysis.narrowing import facts_if, known_truth
-from fastnan_lint.analysis.state import FEW_BRANCHES, Changes, Facts
-from fastnan_lint.analysis.value import Value, join
+from fastnan_lint.analysis.interpreter.access import any_element
+from fastnan_lint.analysis.interpreter.assignment import assign
+from fastnan_lint.analysis.interpreter.functions import NO_GRAD
+from fastnan_lint.analysis.interpreter.machine import Executors, Interpreter
+from fastnan_lint.analysis.values.interval import Interval, widen
+from fastnan_lint.analysis.values.names import dotted_text
+from fastnan_lint.analysis.values.narrowing import facts_if, known_truth
+from fastnan_lint.analysis.values.state import FEW_BRANCHES, Changes, Facts
+from fastnan_lint.analysis.values.value import Value, join
 
 
 def _branch(run: Interpreter, facts: Facts, body: Callable[[], bool]) -> Changes | None:
@@ -30,7 +30,7 @@ def _branch(run: Interpreter, facts: Facts, body: Callable[[], bool]) -> Changes
 def _merge(run: Interpreter, branches: Sequence[Changes | None]) -> bool:
     surviving = [branch for branch in branches if branch is not None]
     if surviving:
-        run.state.merge(surviving, run.place)
+        run.state.merge(surviving, run.context)
     return bool(surviving)
 
 

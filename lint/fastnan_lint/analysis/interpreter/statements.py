@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions
-from fastnan_lint.analysis.access import as_array, imported
-from fastnan_lint.analysis.assignment import assign, update
-from fastnan_lint.analysis.control_flow import CONTROL_FLOW, switch_mode
-from fastnan_lint.analysis.expressions import operate
-from fastnan_lint.analysis.functions import define, define_class
-from fastnan_lint.analysis.interpreter import Executors, Interpreter
-from fastnan_lint.analysis.names import dotted_text, star_names
-from fastnan_lint.analysis.narrowing import facts_if
-from fastnan_lint.analysis.value import NONE, Kind, Source, Value
+from fastnan_lint.analysis.interpreter import conventions
+from fastnan_lint.analysis.interpreter.access import as_array, imported
+from fastnan_lint.analysis.interpreter.assignment import assign, update
+from fastnan_lint.analysis.interpreter.control_flow import CONTROL_FLOW, switch_mode
+from fastnan_lint.analysis.interpreter.expressions import operate
+from fastnan_lint.analysis.interpreter.functions import define, define_class
+from fastnan_lint.analysis.interpreter.machine import Executors, Interpreter
+from fastnan_lint.analysis.values.names import dotted_text, star_names
+from fastnan_lint.analysis.values.narrowing import facts_if
+from fastnan_lint.analysis.values.value import NONE, Kind, Source, Value
 
 _EXITS = ("exit", "quit", "sys.exit")
 _SHOWING = ("print", "display")

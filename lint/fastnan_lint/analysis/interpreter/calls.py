@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import libcst as cst
 
-from fastnan_lint.analysis import conventions, guesses, spellings
-from fastnan_lint.analysis.access import as_array, attribute_of, shape_of
-from fastnan_lint.analysis.assignment import append, store_attribute, update
-from fastnan_lint.analysis.functions import follow, instance_attribute
-from fastnan_lint.analysis.hazard import Library
-from fastnan_lint.analysis.interpreter import Interpreter
-from fastnan_lint.analysis.library import KNOWN, call_library
-from fastnan_lint.analysis.objects import Class, Function, Imported, Instance, Layer, Method, holding
-from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, UNARY
-from fastnan_lint.analysis.python_builtins import BUILTINS
-from fastnan_lint.analysis.value import NONE, NOT_A_NUMBER, UNKNOWN, Items, Kind, Source, Step, Value
+from fastnan_lint.analysis.interpreter import conventions, guesses
+from fastnan_lint.analysis.interpreter.access import as_array, attribute_of, shape_of
+from fastnan_lint.analysis.interpreter.assignment import append, store_attribute, update
+from fastnan_lint.analysis.interpreter.functions import follow, instance_attribute
+from fastnan_lint.analysis.interpreter.library import KNOWN, call_library
+from fastnan_lint.analysis.interpreter.machine import Interpreter
+from fastnan_lint.analysis.interpreter.python_builtins import BUILTINS
+from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, UNARY, spellings
+from fastnan_lint.analysis.values.objects import Class, Function, Imported, Instance, Layer, Method, holding
+from fastnan_lint.analysis.values.value import (
+    NONE,
+    NOT_A_NUMBER,
+    UNKNOWN,
+    Items,
+    Kind,
+    Library,
+    Source,
+    Step,
+    Value,
+)
 
 # Keywords that name an operand, in the order of the positions that they fill.
 _OPERAND_KEYWORDS = (
@@ -76,7 +85,7 @@ def _arguments(run: Interpreter, node: cst.Call) -> Step:
         elif "*" not in keywords:
             args.append(value)
             nodes.append(arg.value)
-    return Step("", node, run.place, args, keywords, operand_nodes=nodes)
+    return Step("", node, run.context, args, keywords, operand_nodes=nodes)
 
 
 def _call(run: Interpreter, callee: Value, step: Step) -> Value:

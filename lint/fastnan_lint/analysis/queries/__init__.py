@@ -1,0 +1,1 @@
+"""The questions that rules ask of the graph of steps."""

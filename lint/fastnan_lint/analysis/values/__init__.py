@@ -1,0 +1,1 @@
+"""What is known of a value, and the state that holds it."""
