@@ -48,7 +48,7 @@ def fails(model: nn.Module, step: Step, batch: Any, *, also: Sequence[nn.Module]
     """Tell whether the loss or a gradient is non-finite, or the step refuses a NaN."""
     replayer = _replayer(model, step, batch, also, thorough=False)
     failure = replayer.failure(batch)
-    return failure is not None and (failure.error is None or _follow(replayer, failure) is not None)
+    return failure is not None and (failure.error is None or follow(replayer, failure) is not None)
 
 
 def _replayer(
@@ -64,10 +64,10 @@ def _replayer(
 def _trace(replayer: Replayer) -> Trace | None:
     # A plain replay goes first. It fills the step's caches, so that later replays all make the same calls.
     failure = replayer.failure(replayer.batch)
-    return _follow(replayer, failure) if failure else None
+    return follow(replayer, failure) if failure else None
 
 
-def _follow(replayer: Replayer, expected: Failure) -> Trace | None:
+def follow(replayer: Replayer, expected: Failure) -> Trace | None:
     """Replay under a tracer. An error that no bad value caused is raised."""
     is_huge = expected.symptom == "huge_gradient"
     tracer = GrowthTracer(replayer.paths) if is_huge else Tracer(replayer.paths)

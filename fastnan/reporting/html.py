@@ -26,7 +26,8 @@ def _source(diagnosis: Diagnosis) -> list[Markup]:
     return [element("pre", *lines, style=CODE)]
 
 
-def _diagnosis(diagnosis: Diagnosis) -> list[Markup]:
+def diagnosis_html(diagnosis: Diagnosis) -> list[Markup]:
+    """The parts of a card that show a diagnosis."""
     parts = [element("div", element("b", "Root cause: "), diagnosis.origin)] if diagnosis.origin else []
     parts += [element("div", diagnosis.headline), *_source(diagnosis), element("div", diagnosis.cause)]
     if diagnosis.operands:
@@ -59,7 +60,7 @@ def incident_html(incident: "Incident") -> Markup:
     """One incident in full."""
     return card(
         element("div", element("b", incident.headline)),
-        *([] if incident.diagnosis is None else _diagnosis(incident.diagnosis)),
+        *([] if incident.diagnosis is None else diagnosis_html(incident.diagnosis)),
         *(element("div", note) for note in incident.notes),
         *(element("div", line, style=QUIET) for line in incident.measurements()),
     )

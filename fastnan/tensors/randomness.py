@@ -72,6 +72,22 @@ def random_state_kept(devices: Iterable[torch.device] = ()) -> Iterator[None]:
         state.restore()
 
 
+@contextmanager
+def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """Draw from a seed, then put the random streams back. Unused kinds of device are left alone."""
+    backends = {d.type: torch.get_device_module(d) for d in devices if d.type not in ("cpu", "meta")}
+    kept = [
+        torch.device(kind, n) for kind, backend in backends.items() for n in range(backend.device_count())
+    ]
+    with random_state_kept(kept):
+        torch.default_generator.manual_seed(seed)
+        for backend in backends.values():
+            (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
+
+
 def generator_rewinds(owners: Iterable[object]) -> list[Callable[[], Any]]:
     """For each generator that these objects hold, a function that rewinds it to where it is now."""
     return [rewind for owner in owners for value in vars(owner).values() if (rewind := _rewinder(value))]
