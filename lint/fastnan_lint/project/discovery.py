@@ -114,7 +114,7 @@ class Discovery:
     def _exclude_within(self, folder: str, top: str) -> UserPatterns | None:
         """Patterns that exclude the named folder itself give way to the user, who asked for it."""
         exclude = self._configuration.exclude(folder)
-        return None if exclude and exclude.match(top, is_folder=True) else exclude
+        return None if exclude and not self._force_exclude and exclude.match_whole(top) else exclude
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         try:

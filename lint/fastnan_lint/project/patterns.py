@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatch
 
+from fastnan_lint.project.globs import Glob, as_bytes
+
 
 def relative_to(path: str, folder: str) -> str | None:
     """Return an absolute path as seen from `folder`, with forward slashes, if it is inside."""
@@ -13,17 +15,12 @@ def relative_to(path: str, folder: str) -> str | None:
 
 
 class Patterns:
-    """Raises `ValueError` for a malformed pattern."""
+    """The lines of one ignore file or setting. The last that matches decides."""
 
-    def __init__(self, root: str, lines: Iterable[str]) -> None:
-        from pathspec import GitIgnoreSpec  # slow to import, and a run on one file rarely needs it
-
+    def __init__(self, root: str, lines: Iterable[str], *, fold_case: bool = False) -> None:
         self.root = root
-        self._lines = [line for line in lines if line]
-        try:
-            self._spec = GitIgnoreSpec.from_lines(self._lines)
-        except re.error as error:
-            raise ValueError(f"invalid pattern: {error.msg}") from None
+        self._fold_case = fold_case
+        self._globs = [Glob(line, fold_case=fold_case) for line in lines]
 
     def own_verdict(self, path: str, *, is_folder: bool) -> bool | None:
         """Return True for a match, False for a match of a `!` pattern, and None if no pattern speaks.
@@ -31,23 +28,26 @@ class Patterns:
         As in git, a pattern that matches only a folder above `path` does not speak.
         """
         relative = relative_to(path, self.root)
-        if not relative:
-            return None
-        result = self._spec.check_file(relative + "/" * is_folder)
-        if result.index is None or "/" not in relative:
-            return result.include
-        folder, _, name = relative.rpartition("/")
-        last_part = self._lines[result.index].strip().lstrip("!").rstrip("/").rpartition("/")[2]
-        is_inherited = self._spec.check_file(f"{folder}/").index == result.index
-        return None if is_inherited and not fnmatch(name, last_part) else result.include
+        glob = self._last_match(relative, is_folder=is_folder) if relative else None
+        return None if glob is None else not glob.negated
+
+    def _last_match(self, relative: str, *, is_folder: bool) -> Glob | None:
+        path = as_bytes(relative, fold_case=self._fold_case)
+        return next((glob for glob in reversed(self._globs) if glob.matches(path, is_folder=is_folder)), None)
 
 
 class UserPatterns(Patterns):
-    """Patterns as people write them in settings, where `./a`, `../a` and an absolute path mean a path."""
+    """Patterns as people write them in settings, where `./a`, `../a` and an absolute path mean a path.
+
+    Raises `ValueError` for a malformed pattern.
+    """
 
     def __init__(self, root: str, patterns: Iterable[str]) -> None:
         patterns = list(patterns)
         super().__init__(root, (re.sub(r"^\./", "/", pattern.replace(os.sep, "/")) for pattern in patterns))
+        for pattern, glob in zip(patterns, self._globs, strict=True):
+            if glob.flaw:
+                raise ValueError(f"invalid pattern '{pattern}': {glob.flaw}")
         paths = (
             os.path.normpath(os.path.join(root, pattern))
             for pattern in patterns
@@ -57,8 +57,22 @@ class UserPatterns(Patterns):
         self._paths = [path for path in paths if not fnmatch(root + os.sep, path + os.sep + "*")]
 
     def match(self, path: str, *, is_folder: bool = False, outer_root: str | None = None) -> bool:
-        """A path that is not below the root is seen from `outer_root`, if there is one."""
+        """Return whether `path`, or a folder above it, matches.
+
+        A path that is not below the root is seen from `outer_root`, if there is one.
+        """
         if any(fnmatch(path + os.sep, named + os.sep + "*") for named in self._paths):
             return True
         relative = relative_to(path, self.root) or (outer_root and relative_to(path, outer_root))
-        return bool(relative) and self._spec.match_file(f"{relative}{'/' * is_folder}")
+        while relative:
+            glob = self._last_match(relative, is_folder=is_folder)
+            if glob and not glob.negated:
+                return True
+            relative, is_folder = relative.rpartition("/")[0], True
+        return False
+
+    def match_whole(self, folder: str) -> bool:
+        """Return whether the folder matches, or all that is in it, as with `folder/**`."""
+        relative = relative_to(folder, self.root)
+        glob = self._last_match(f"{relative}/", is_folder=True) if relative else None
+        return bool(glob and glob.takes_all_below and not glob.negated) or self.match(folder, is_folder=True)

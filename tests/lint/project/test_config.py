@@ -88,8 +88,9 @@ def test_excludes_never_match_the_parents_of_the_project(monkeypatch):
     assert paths() == paths("--force-exclude", Path("a.py").absolute()) == ["a.py"]
 
 
-def test_an_excluded_folder_is_checked_when_it_is_named():
-    configure('exclude = ["gen"]')
+@pytest.mark.parametrize("pattern", ["gen", "gen/**"])
+def test_an_excluded_folder_is_checked_when_it_is_named(pattern):
+    configure(f'exclude = ["{pattern}"]')
     write("gen/a.py", LOG)
     assert paths("gen") == ["gen/a.py"]
     assert paths("--force-exclude", "gen") == []

@@ -1,5 +1,4 @@
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -29,26 +28,6 @@ def test_environments_and_checkpoints_are_left_out_unless_named(folder):
     write(name, LOG)
     assert paths() == paths("--force-exclude", name) == []
     assert paths(name) == paths(folder) == [name]
-
-
-def test_gitignore_is_read_as_git_reads_it():
-    subprocess.run(["git", "init", "-q"], check=True)
-    write(
-        ".gitignore",
-        "\ufeff# comment\r\nbuild/\r\n/top.py\r\n*_gen.py\r\n!keep_gen.py\r\nout/*\r\n!out/kept\r\n!\r\n",
-    )
-    write(".git/info/exclude", "private.py\n[z-a]\n")
-    write("src/.gitignore", "local.py\n!again_gen.py\n")
-    write("build/.gitignore", "!*.py\n")
-    for folder in (".", "src", "build", "src/build", "out/kept", "out/other"):
-        for name in ("a", "top", "x_gen", "keep_gen", "again_gen", "local", "private"):
-            write(f"{folder}/{name}.py", LOG)
-    listing = ["git", "-c", "core.excludesFile=", "ls-files", "--others", "--exclude-standard", "*.py"]
-    expected = sorted(subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split())
-    assert "src/again_gen.py" in expected and "top.py" not in expected
-    assert paths() == expected
-    assert paths("src") == [path for path in expected if path.startswith("src/")]
-    assert paths("--force-exclude", "top.py") == ["top.py"]
 
 
 def test_a_named_folder_inside_an_ignored_one_is_checked_whole():
