@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
+from fastnan_lint.cli.deep_stack import memory_remark
+
 _ERROR = 2
 
 
@@ -25,6 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         # Workers and temporary files are gone by now. A normal exit could crash a thread that is mid-parse.
         os._exit(128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT))
+    except Exception as error:  # left to Python, it would exit with 1, which means findings
+        cause = "out of memory" if isinstance(error, MemoryError) else f"internal error: {error!a}"
+    print(f"fastnan-lint: error: {cause}{memory_remark()}", file=sys.stderr)
+    return _ERROR
 
 
 def _run(argv: Sequence[str]) -> int:

@@ -7,6 +7,7 @@ from typing import Literal
 from fastnan_lint.checking.checked_file import CheckedFile
 from fastnan_lint.checking.rewriting import add_ignores, apply_fixes
 from fastnan_lint.checking.selection import Selection
+from fastnan_lint.cli.deep_stack import memory_remark
 from fastnan_lint.findings import Finding, Problem, SourceError
 from fastnan_lint.sources.files import Stamp, read_file
 
@@ -51,7 +52,7 @@ class Outcome:
 
 
 def crashed(job: Job) -> Outcome:
-    problem = Problem(job.name, "internal error: the process that was checking it died")
+    problem = Problem(job.name, f"internal error: the process that was checking it died{memory_remark()}")
     return Outcome(job.path, job.name, problems=[problem])
 
 
@@ -69,9 +70,11 @@ def run_job(job: Job) -> Outcome:
     except SourceError as error:
         outcome.problems.append(Problem(job.name, str(error)))
     except (RecursionError, MemoryError):
-        outcome.problems.append(Problem(job.name, "too complex: the check ran out of stack or memory"))
+        cause = f"too complex: the check ran out of stack or memory{memory_remark()}"
+        outcome.problems.append(Problem(job.name, cause))
     except BaseException as error:  # a panic in libcst's parser is no `Exception`
-        outcome.problems.append(Problem(job.name, f"internal error: {error!r} in {_origin(error)}"))
+        cause = f"internal error: {error!r} in {_origin(error)}{memory_remark()}"
+        outcome.problems.append(Problem(job.name, cause))
     return outcome
 
 

@@ -4,17 +4,19 @@ import gc
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from fastnan_lint.cli.deep_stack import interrupts_deferred, memory_limit, run_deep
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-# Enough for the deepest tree that `limits` lets through. Only the pages that are touched cost memory.
-_STACK_SIZE = 255 * 2**20
-_RECURSION_LIMIT = 100_000
 # Below this much code, starting workers takes longer than they save.
 _BYTES_PER_WORKER = 40_000
 _MAX_WORKERS = 32
@@ -29,108 +31,83 @@ def run_all(
     """Yield the result of each task, in no particular order. Closing the generator ends all workers."""
     workers = min(_usable_cores(), _MAX_WORKERS, len(tasks), sum(map(size_of, tasks)) // _BYTES_PER_WORKER)
     gc.freeze()  # what exists now is no garbage, and forked workers can go on sharing its pages
-    if workers < 2:
-        yield from (_run_deep(work, task) for task in tasks)
-        return
     # Big files first, so that no core is left with one at the end.
-    unfinished = yield from _run_in_workers(work, sorted(tasks, key=size_of, reverse=True), workers)
-    while unfinished:
-        # A worker died. With only one, the first task left unfinished is the one that kills it.
-        unfinished = yield from _run_in_workers(work, unfinished, 1)
-        if unfinished:
-            yield on_crash(unfinished.pop(0))
+    waiting = deque(sorted(tasks, key=size_of, reverse=True))
+    # Out of memory, libcst's parser aborts its process, so under a limit that must not be this one.
+    if workers > 1 or memory_limit():
+        yield from _run_in_workers(work, waiting, max(workers, 1), on_crash)
+    yield from (run_deep(work, task) for task in waiting)
 
 
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Worker(Generic[Task, Result]):
+    """A process that has one task at a time, so that its death names the task."""
+
+    def __init__(self, work: Callable[[Task], Result], others: Sequence["_Worker[Task, Result]"]) -> None:
+        import multiprocessing
+
+        # A forked worker inherits libcst, whose import takes as long as checking several files.
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self.pipe, far_end = context.Pipe()
+        parent_ends = [worker.pipe for worker in (self, *others)]
+        self._process = context.Process(target=_serve, args=(work, far_end, parent_ends))
+        with far_end:
+            self._process.start()
+
+    def give(self, task: Task) -> None:
+        self.task = task
+        with suppress(OSError):  # a dead worker is noticed when its result is due
+            self.pipe.send(task)
+
+    def end(self) -> None:
+        """Workers only read, so they can be ended at any moment."""
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+
+
 def _run_in_workers(
-    work: Callable[[Task], Result], tasks: Sequence[Task], workers: int
-) -> Generator[Result, None, list[Task]]:
-    """Yield results, and return the tasks that have none because a worker died."""
-    import multiprocessing
-    from concurrent.futures import as_completed
-    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+    work: Callable[[Task], Result], waiting: deque[Task], count: int, on_crash: Callable[[Task], Result]
+) -> Generator[Result, None, None]:
+    """Take tasks from `waiting`. Some stay there if no process can be started, as in some sandboxes."""
+    from multiprocessing.connection import wait
 
-    # A forked worker inherits libcst, whose import takes as long as checking several files.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    bystanders = set(multiprocessing.active_children())
-    unfinished = dict(enumerate(tasks))
+    workers: list[_Worker[Task, Result]] = []
     try:
-        executor = ProcessPoolExecutor(workers, context, initializer=_start_worker)
-    except (OSError, NotImplementedError):  # some sandboxes have no semaphores
-        yield from (_run_deep(work, task) for task in tasks)
-        return []
-    try:
-        with _interrupts_deferred():  # a worker must not see Ctrl-C before it has learnt to ignore it
-            numbers = {executor.submit(_run_deep, work, task): number for number, task in unfinished.items()}
-        for future in as_completed(numbers):
-            number = numbers.pop(future)
-            if not isinstance(future.exception(), BrokenProcessPool):
-                del unfinished[number]
-                yield future.result()
-    except BrokenProcessPool:
-        pass
-    except BaseException:
-        # Workers only read, so they can be ended at any moment.
-        for worker in set(multiprocessing.active_children()) - bystanders:
-            worker.kill()
-            worker.join()
-        executor.shutdown(wait=False)
-        raise
-    executor.shutdown()
-    return list(unfinished.values())
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
+        while True:
+            with suppress(OSError):
+                while waiting and len(workers) < count:
+                    with interrupts_deferred():  # a worker must not see Ctrl-C before it ignores it
+                        workers.append(_Worker(work, workers))
+                    workers[-1].give(waiting.popleft())
+            if not workers:
+                return
+            ready = wait([worker.pipe for worker in workers])
+            worker = next(worker for worker in workers if worker.pipe in ready)
+            try:
+                result, is_alive = worker.pipe.recv(), True
+            except (EOFError, OSError):
+                result, is_alive = on_crash(worker.task), False
+            if is_alive and waiting:
+                worker.give(waiting.popleft())
+            else:
+                worker.end()
+                workers.remove(worker)
+            yield result
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        for worker in workers:
+            worker.end()
 
 
-def _start_worker() -> None:
+def _serve(work: Callable[[Task], Result], pipe: "Connection", parent_ends: Sequence["Connection"]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.disable()
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    import multiprocessing
-
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _run_deep(work: Callable[[Task], Result], task: Task) -> Result:
-    """Run one task on a thread with room for deep trees."""
-    results: list[Result] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            gc.collect(0)  # the previous task's tree
-            results.append(work(task))
-        except BaseException as error:
-            errors.append(error)
-
-    recursion_limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(_RECURSION_LIMIT)
-    stack_size = threading.stack_size(_STACK_SIZE)
-    thread = threading.Thread(target=run, daemon=True)
-    with _interrupts_deferred():  # the thread inherits this, so Ctrl-C wakes the one that waits
-        thread.start()
-    thread.join()
-    threading.stack_size(stack_size)
-    sys.setrecursionlimit(recursion_limit)
-    if errors:
-        raise errors[0]
-    return results[0]
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the parent reports a death, in one line
+    for end in parent_ends:
+        end.close()  # so that the pipe breaks, and this process ends, if the parent is killed
+    while True:
+        pipe.send(run_deep(work, pipe.recv()))

@@ -1,8 +1,10 @@
 """The process pool, and what happens when a run is cut short."""
 
 import os
+import resource
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -49,6 +51,35 @@ def test_an_internal_error_is_one_line(monkeypatch):
     result = lint()
     assert result.status == 2 and result.err.startswith("a.py: error: internal error: ZeroDivisionError")
     assert result.err.count("\n") == 1
+
+
+def limited_to(mebibytes):
+    return lambda: resource.setrlimit(resource.RLIMIT_AS, (mebibytes * 2**20,) * 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="others do not enforce the limit")
+@pytest.mark.parametrize("mebibytes", [30, 45, 250])
+def test_a_memory_limit_is_named_when_it_stops_a_check(mebibytes):
+    write("big.py", LOG + FILLER * 200)
+    write("small.py", LOG)
+    result = spawn("big.py", "small.py", preexec_fn=limited_to(mebibytes))
+    assert result.status == 2 and "Traceback" not in result.err
+    assert result.err.endswith(f"memory is limited to {mebibytes} MiB (see ulimit)\n")
+    assert mebibytes < 250 or result.out.startswith("small.py:5:12: NAN001")
+
+
+def test_a_memory_limit_that_is_enough_changes_nothing():
+    assert spawn("-", stdin=LOG.encode(), preexec_fn=limited_to(200)) == spawn("-", stdin=LOG.encode())
+
+
+def test_files_are_checked_where_no_process_can_be_started(monkeypatch):
+    def refuse():
+        raise BlockingIOError
+
+    monkeypatch.setattr(os, "fork", refuse)
+    for name in "abc":
+        write(f"{name}.py", LOG + "#" * 30_000)
+    assert lint().out.count("NAN001") == 3
 
 
 def is_running(process):
