@@ -41,6 +41,8 @@ def _declared_encoding(data: bytes) -> str:
         return tokenize.detect_encoding(iter(ascii_head.splitlines(keepends=True)).__next__)[0]
     except SyntaxError as error:
         raise SourceError(f"bad encoding declaration: {error.msg}") from None
+    except (LookupError, UnicodeError):  # Python 3.14 also tries the codec. `decode` will say what is wrong
+        return str(re.findall(r"coding[:=][ \t]*([-\w.]+)", ascii_head.decode())[0])
 
 
 class Script:

@@ -80,12 +80,14 @@ def test_an_empty_file():
     [
         ("x = 1\ny = (2,\n", "bad.py:2:5: error: syntax error: '(' was never closed"),
         (LOG + "print 'a'\n", "bad.py:6:1: error: syntax error: Missing parentheses"),
-        ("type A = int\nx = 1\ny = = 2\n", "bad.py:3:5: error: syntax error"),
+        ("type A = int\nx = 1\n= 2\n", "bad.py:3:1: error: syntax error"),
         (b"\x89PNG\r\n\x1a\n\0\0", "bad.py: error: a binary file"),
         (LOG.encode("utf-16"), "bad.py: error: saved as UTF-16"),
         (b"x = 1\n# caf\xe9\n", "bad.py: error: not valid utf-8: byte 0xe9 on line 2"),
         (b"# coding: klingon\n", "bad.py: error: bad encoding declaration: unknown encoding"),
         (b"# coding: hex\n", "bad.py: error: hex is not a text encoding"),
+        (b"# coding: undefined\n", "bad.py: error: undefined is not a text encoding"),
+        (b"\xef\xbb\xbf# coding: latin-1\n", "bad.py: error: bad encoding declaration"),
     ],
 )
 def test_a_bad_file_gets_one_line_and_hides_no_other(content, line):

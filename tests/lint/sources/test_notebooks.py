@@ -115,7 +115,7 @@ def test_a_broken_cell_hides_no_other():
         ('{"worksheets": []}', "format 3"),
         ('{"cells": [3]}', 'cell 1 has no "cell_type"'),
         ('{"cells": [{"cell_type": "code", "source": [1]}]}', '"source" of cell 1'),
-        pytest.param("[" * 300_000, "nested too deeply", id="deep"),
+        pytest.param("[" * 5_000_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_broken_notebook_gets_one_line(content, cause):
