@@ -23,3 +23,7 @@ class Code(StrEnum):
     STD_OF_ONE = "NAN015"
     MASKED_SOFTMAX = "NAN016"
     EMPTY_MEAN = "NAN017"
+
+
+# No rule, and so neither selected nor silenced: a suppression that `--report-unused-ignores` found stale.
+UNUSED_IGNORE = "NAN100"

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from fastnan_lint.catalogue import Code
-
 Safety = Literal["safe", "unsafe"]
 
 
@@ -29,6 +27,31 @@ class Place(NamedTuple):
     column: int
 
 
+class Replacement(NamedTuple):
+    """One edit of a fix. `end` is just past the last character that goes."""
+
+    start: Place
+    end: Place
+    text: str
+
+
+class InFile(NamedTuple):
+    """A finding and its fix, as places in the file's own text. That of a notebook is JSON."""
+
+    start: Place
+    end: Place
+    edits: tuple[Replacement, ...]
+
+
+class Signature(NamedTuple):
+    """What a baseline knows a finding by."""
+
+    scope: str  # the enclosing classes and functions, with dots
+    code: str
+    expression: str
+    statement: str  # a checksum
+
+
 @dataclass(frozen=True)
 class Finding:
     """A hazard at a place in a file."""
@@ -36,19 +59,26 @@ class Finding:
     path: str
     start: Place
     end: Place  # just past the last character
-    file_line: int  # in a notebook, the line of its JSON, which is what review tools annotate
-    code: Code
+    code: str
     confidence: Confidence
     message: str
     evidence: str
     advice: str
     fixable: Safety | None
     source_line: str
+    edits: tuple[Replacement, ...] = ()
+    in_json: InFile | None = None  # for a notebook
+    signature: Signature | None = None  # only where there is a baseline
+
+    @property
+    def in_file(self) -> InFile:
+        """What review tools annotate and edit."""
+        return self.in_json or InFile(self.start, self.end, self.edits)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Why a file, or one of its cells, could not be checked or written."""
+    """Why a file, or one of its cells, could not be checked or written. Warnings have the same shape."""
 
     path: str
     cause: str

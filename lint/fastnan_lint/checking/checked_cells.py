@@ -6,12 +6,13 @@ from typing import NamedTuple
 from fastnan_lint.analysis.hazard import Hazard
 from fastnan_lint.checking.dispatch import Checker
 from fastnan_lint.checking.selection import Selection
-from fastnan_lint.findings import Finding
+from fastnan_lint.findings import Finding, Replacement, Signature
 from fastnan_lint.rules import RULES
 from fastnan_lint.rules.fixing.fix import Fix
 from fastnan_lint.rules.fixing.import_order import ImportOrder
 from fastnan_lint.sources.parsed_cell import ParsedCell
 from fastnan_lint.sources.positions import Span
+from fastnan_lint.sources.suppression import Directive, silenced_by
 
 
 class Located(NamedTuple):
@@ -28,22 +29,26 @@ class CheckedCells:
 
     def __init__(self, selection: Selection) -> None:
         self.held_back = 0  # findings that only their confidence keeps from being reported
+        self.hidden = 0  # findings that only the baseline keeps from being reported
+        self.recognised: list[tuple[Signature, Signature]] = []  # entries that still hold, and as what
         self._selection = selection
         self._checker = Checker()
         self._cells: list[ParsedCell] = []
         self._imports = ImportOrder()
-        self._ignored_in_file: set[str] = set()
+        self._file_directives: list[Directive] = []
 
     def extend(self, cells: Sequence[ParsedCell]) -> list[Located]:
         """Check `cells`, which run after the earlier ones. Return the findings in the source's order."""
         self._cells += cells
         for cell in cells:
             self._imports.add(cell)
-            self._ignored_in_file |= cell.suppressions.ignored_in_file()
+            self._file_directives += cell.suppressions.file_directives()
         found = {}
-        for hazard in self._checker.check([cell.module for cell in cells]):
+        hazards = self._checker.check([cell.module for cell in cells])
+        # Comments and the baseline see every hazard, so that their use does not depend on the selection.
+        for hazard in self._without_known([hazard for hazard in hazards if not self._is_silenced(hazard)]):
             cell = self._cells[hazard.module_index]
-            if hazard.code not in self._selection.codes or self._is_silenced(hazard, cell):
+            if hazard.code not in self._selection.codes:
                 continue
             if not self._is_sure_enough(hazard):
                 self.held_back += 1
@@ -54,14 +59,14 @@ class CheckedCells:
             )
         return [found[key] for key in sorted(found)]
 
-    def finding(self, located: Located, path: str, file_line: int) -> Finding:
+    def finding(self, located: Located, path: str) -> Finding:
         hazard, cell, span = located.hazard, located.cell, located.span
         start, evidence = cell.place(span.start), self._evidence(hazard)
+        edits = sorted(filter(None, (*located.fix.edits, located.fix.new_import))) if located.fix else []
         return Finding(
             path=path,
             start=start,
             end=cell.place(span.end),
-            file_line=file_line,
             code=hazard.code,
             confidence=hazard.confidence,
             message=f"{hazard.what}{f' ({evidence})' if evidence else ''}; {hazard.advice}",
@@ -69,21 +74,47 @@ class CheckedCells:
             advice=hazard.advice,
             fixable=located.fix.safety if located.fix else None,
             source_line=cell.lines.text(start.line),
+            edits=tuple(Replacement(cell.place(at), cell.place(end), text) for at, end, text in edits),
+            signature=None if self._selection.known is None else self._signature(hazard),
         )
+
+    def _without_known(self, hazards: list[Hazard]) -> list[Hazard]:
+        if not self._selection.known:
+            return hazards
+        from fastnan_lint.checking.known import match_known
+
+        def is_wanted(hazard: Hazard) -> bool:
+            return hazard.code in self._selection.codes and self._is_sure_enough(hazard)
+
+        by_place = {
+            (hazard.module_index, self._cells[hazard.module_index].span(hazard.node), hazard.code): hazard
+            for hazard in sorted(hazards, key=is_wanted)
+        }
+        # Of two that look alike, an entry stands for one that would be reported, and then for the first.
+        hazards = sorted((by_place[place] for place in sorted(by_place)), key=is_wanted, reverse=True)
+        signatures = [self._signature(hazard) for hazard in hazards]
+        paired = match_known(self._selection.known, signatures)
+        self.recognised += [(entry, signatures[index]) for index, entry in paired.items()]
+        self.hidden += sum(is_wanted(hazards[index]) for index in paired)
+        return [hazard for index, hazard in enumerate(hazards) if index not in paired]
+
+    def _signature(self, hazard: Hazard) -> Signature:
+        from fastnan_lint.checking.known import signature
+
+        return signature(hazard, self._cells[hazard.module_index])
 
     def _is_sure_enough(self, hazard: Hazard) -> bool:
         # Whoever selects a strict rule by its full code wants to hear from it.
         asked_for = RULES[hazard.code].strict_only and hazard.code in self._selection.named
         return asked_for or hazard.confidence >= self._selection.confidence
 
-    def _is_silenced(self, hazard: Hazard, cell: ParsedCell) -> bool:
-        if hazard.code in self._ignored_in_file:
-            return True
+    def _is_silenced(self, hazard: Hazard) -> bool:
+        cell = self._cells[hazard.module_index]
         # A position is dear, and most hazards are held back.
-        suppressions = cell.suppressions
-        return suppressions.has_directives and suppressions.silences(
+        nearby = cell.suppressions.has_directives and cell.suppressions.silences(
             hazard.code, cell.span(hazard.node).start
         )
+        return silenced_by(self._file_directives, hazard.code) or nearby
 
     def _fix(self, hazard: Hazard, cell: ParsedCell) -> Fix | None:
         from fastnan_lint.rules.fixing.registry import propose_fix  # a clean run needs no fixes

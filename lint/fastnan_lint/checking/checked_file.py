@@ -1,18 +1,21 @@
 """One pass over a file's bytes: parse, analyse, and keep the hazards that the user wants to hear of."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fastnan_lint.checking import dispatch
-from fastnan_lint.checking.checked_cells import CheckedCells, Located
+from fastnan_lint.checking.checked_cells import CheckedCells
 from fastnan_lint.checking.selection import Selection
-from fastnan_lint.findings import Finding, Place, Problem, SourceError
-from fastnan_lint.sources.document import Document
+from fastnan_lint.checking.suppression_faults import unknown_codes, unused_ignores
+from fastnan_lint.findings import Finding, InFile, Place, Problem, Replacement, SourceError
+from fastnan_lint.sources.document import CellNumber, Document
 from fastnan_lint.sources.files import may_be_notebook
 from fastnan_lint.sources.limits import check_nesting
 from fastnan_lint.sources.lines import Lines
 from fastnan_lint.sources.parsed_cell import ParsedCell
 from fastnan_lint.sources.parsing import check_syntax
 from fastnan_lint.sources.script import Script
+from fastnan_lint.sources.suppression import Suppressions, silenced_by
 
 
 def _read_document(name: str, data: bytes) -> Document:
@@ -30,30 +33,49 @@ class CheckedFile:
         self.name, self.data, self.selection = name, data, selection
         self.document = _read_document(name, data)
         self.problems: list[Problem] = []
+        self._suppressions: dict[CellNumber, Suppressions] = {}  # of the cells that parse
         self._checked = CheckedCells(selection)
         self.located = self._checked.extend(list(self._parse_cells()))
-        self.held_back = self._checked.held_back
+        for suppressions in self._suppressions.values() if self.problems else ():
+            if silenced_by(suppressions.file_directives(), "error"):  # as only a bare `ignore-file` does
+                self.problems.clear()
+        self.held_back, self.hidden = self._checked.held_back, self._checked.hidden
+        self.recognised = self._checked.recognised
 
     def findings(self) -> list[Finding]:
-        return [self._finding(located) for located in self.located]
+        findings = [self._checked.finding(located, self.name) for located in self.located]
+        # What a cell with an error defines may be the evidence that a suppression is there for.
+        if self.selection.report_unused_ignores and not self.problems:
+            for number, suppressions in self._suppressions.items():
+                findings += unused_ignores(self.name, number, suppressions)
+        return [self._placed_in_file(finding) for finding in findings]
+
+    def warnings(self) -> Iterator[Problem]:
+        for number, suppressions in self._suppressions.items():
+            yield from unknown_codes(self.name, number, suppressions)
 
     def _parse_cells(self) -> Iterator[ParsedCell]:
         """Check the syntax of every cell, and yield their trees if the file needs analysing."""
         cells = self.document.cells
         needs_trees = dispatch.may_hold_finding("\n".join(source.text for source in cells.values()))
         for number, source in cells.items():
+            suppressions = Suppressions(source, is_script=number is None)
             try:
                 check_nesting(source.text)
                 if needs_trees:
-                    yield ParsedCell(number, source)
+                    yield (cell := ParsedCell(number, source))
+                    suppressions = cell.suppressions
                 else:
                     check_syntax(source.text)
+                self._suppressions[number] = suppressions
             except SourceError as error:
+                if suppressions.silences_errors():
+                    continue
                 offset = source.original_offset(error.offset or 0)
                 place = Place(number, *Lines(source.original).position(offset))
                 self.problems.append(Problem(self.name, str(error), place))
 
-    def _finding(self, located: Located) -> Finding:
-        cell, offset = located.cell, located.span.start
-        file_line = self.document.file_line(cell.number, offset, cell.place(offset).line)
-        return self._checked.finding(located, self.name, file_line)
+    def _placed_in_file(self, finding: Finding) -> Finding:
+        whole = Replacement(finding.start, finding.end, "")
+        edits = self.document.in_json(finding.start.cell, [whole, *finding.edits])
+        return replace(finding, in_json=InFile(edits[0].start, edits[0].end, edits[1:])) if edits else finding

@@ -25,7 +25,5 @@ class Session:
         if masked is None:
             return []
         check_nesting(masked.text)
-        return [
-            self._checked.finding(located, self._name, located.cell.place(located.span.start).line)
-            for located in self._checked.extend([ParsedCell(number, masked)])
-        ]
+        found = self._checked.extend([ParsedCell(number, masked)])
+        return [self._checked.finding(located, self._name) for located in found]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from fastnan_lint.findings import Replacement
 from fastnan_lint.sources.edits import Edit, MaskedText
 
 CellNumber = int | None  # None for a script, which is one cell
@@ -17,5 +18,5 @@ class Document(Protocol):
     def edited(self, edits: CellEdits) -> bytes:
         """Return the file's bytes after edits to the original text of its cells."""
 
-    def file_line(self, cell: CellNumber, offset: int, line: int) -> int:
-        """Return the line of the file that holds an offset, which is on `line` of its cell."""
+    def in_json(self, cell: CellNumber, edits: Sequence[Replacement]) -> tuple[Replacement, ...] | None:
+        """Return edits to a notebook's cell as edits to its JSON. A script needs no translation: None."""

@@ -54,9 +54,6 @@ class StoredText:
         elif is_array:
             self._line_break = '",' + text[start + 1 : spans[0][0] + 1]
 
-    def json_offset(self, offset: int) -> int:
-        return self._offsets[offset]
-
     def json_edits(self, edits: Sequence[Edit]) -> Iterator[Edit]:
         """Translate edits of the stored text into edits of the JSON."""
         for start, end, replacement in edits:

@@ -2,15 +2,16 @@
 
 import codecs
 import json
-from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from fastnan_lint.findings import SourceError
+from fastnan_lint.findings import Place, Replacement, SourceError
 from fastnan_lint.sources.document import CellEdits, CellNumber
-from fastnan_lint.sources.edits import MaskedText, apply_edits
+from fastnan_lint.sources.edits import Edit, MaskedText, apply_edits
 from fastnan_lint.sources.json_spans import StoredText, elements, member
 from fastnan_lint.sources.limits import check_code_size
+from fastnan_lint.sources.lines import Lines
 from fastnan_lint.sources.magics import mask_magics
 from fastnan_lint.sources.script import decode
 
@@ -31,26 +32,29 @@ class Notebook:
         in_json = [edit for cell, own in edits.items() for edit in self._source(cell).json_edits(own)]
         return apply_edits(self._text, in_json).encode(self._encoding, "backslashreplace")
 
-    def file_line(self, cell: CellNumber, offset: int, line: int) -> int:
-        position = self._source(cell).json_offset(offset)
-        starts, lines = self._cell_starts
-        index = bisect_right(starts, position) - 1
-        return lines[index] + self._text.count("\n", starts[index], position)
+    def in_json(self, cell: CellNumber, edits: Sequence[Replacement]) -> tuple[Replacement, ...]:
+        lines = Lines(self.cells[cell].original)
+        in_cell = [Edit(lines.offset(*start[1:]), lines.offset(*end[1:]), text) for start, end, text in edits]
+        return tuple(
+            Replacement(self._place(start), self._place(end), text)
+            for start, end, text in self._source(cell).json_edits(in_cell)
+        )
+
+    def _place(self, offset: int) -> Place:
+        return Place(None, *self._lines.position(offset))
 
     @cached_property
-    def _cell_starts(self) -> tuple[list[int], list[int]]:
-        """The offset and the line at which each cell's JSON starts."""
-        starts = [start for start, _ in elements(self._text, member(self._text, 0, "cells"))]
-        lines, line, counted = [], 1, 0
-        for start in starts:
-            line, counted = line + self._text.count("\n", counted, start), start
-            lines.append(line)
-        return starts, lines
+    def _lines(self) -> Lines:
+        return Lines(self._text)
+
+    @cached_property
+    def _cell_starts(self) -> list[int]:
+        return [start for start, _ in elements(self._text, member(self._text, 0, "cells"))]
 
     def _source(self, cell: CellNumber) -> StoredText:
         assert cell is not None, "every cell of a notebook has a number"
         if cell not in self._stored:
-            start = member(self._text, self._cell_starts[0][cell - 1], "source")
+            start = member(self._text, self._cell_starts[cell - 1], "source")
             self._stored[cell] = StoredText(self._text, start)
         return self._stored[cell]
 

@@ -19,7 +19,7 @@ class ParsedCell:
         self.number = number
         self.text = source.original
         self.module, self._readable = parse(source.text)
-        self.suppressions = Suppressions(source)
+        self.suppressions = Suppressions(source, is_script=number is None)
         self._source = source
         self._mentions: dict[str, bool] = {}
         self._positions = Positions(self.module, self._readable.text)

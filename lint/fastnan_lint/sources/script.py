@@ -2,8 +2,9 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 
-from fastnan_lint.findings import SourceError
+from fastnan_lint.findings import Replacement, SourceError
 from fastnan_lint.sources.document import CellEdits, CellNumber
 from fastnan_lint.sources.edits import MaskedText, apply_edits
 from fastnan_lint.sources.limits import check_code_size
@@ -58,5 +59,5 @@ class Script:
             raise SourceError(f"not rewritten: {self._encoding} would not give the other bytes back")
         return apply_edits(self._text, edits[None]).encode(self._encoding)
 
-    def file_line(self, cell: CellNumber, offset: int, line: int) -> int:
-        return line
+    def in_json(self, cell: CellNumber, edits: Sequence[Replacement]) -> None:
+        return None

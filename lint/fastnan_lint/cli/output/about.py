@@ -63,7 +63,7 @@ def explanation(word: str, *, as_json: bool) -> str:
 
 def statistics(findings: Sequence[Finding], *, as_json: bool) -> list[str]:
     """Return the number of findings of each rule, the most frequent first."""
-    names = {rule.code: rule.name for rule in _rules()}
+    names = {str(rule.code): rule.name for rule in _rules()}
     counts = sorted(Counter(finding.code for finding in findings).items(), key=lambda row: (-row[1], row[0]))
     if as_json:
         return [inert_json([{"code": code, "name": names[code], "count": count} for code, count in counts])]

@@ -47,7 +47,7 @@ def _github_property(text: str) -> str:
 
 def github_annotation(finding: Finding) -> str:
     properties: dict[str, object] = {"title": f"fastnan-lint ({finding.code})", "file": finding.path}
-    properties["line"] = finding.file_line
+    properties["line"] = finding.in_file.start.line
     if finding.start.cell is None:
         properties |= {"col": finding.start.column, "endLine": finding.end.line}
         if finding.end.line == finding.start.line:  # GitHub takes an end column only within one line
@@ -69,7 +69,7 @@ def _sarif_text(text: str) -> dict[str, str]:
 
 
 def _sarif_result(finding: Finding) -> dict[str, object]:
-    region = {"startLine": finding.file_line}
+    region = {"startLine": finding.in_file.start.line}
     if finding.start.cell is None:
         start, end = finding.start, finding.end
         region |= {"startColumn": start.column, "endLine": end.line, "endColumn": end.column}

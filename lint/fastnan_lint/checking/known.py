@@ -1,0 +1,63 @@
+"""Recognising the findings of a baseline again, after their code has moved or been reformatted."""
+
+import ast
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+import libcst as cst
+
+from fastnan_lint.analysis.hazard import Hazard
+from fastnan_lint.findings import Signature
+from fastnan_lint.sources.parsed_cell import ParsedCell
+
+# What must agree besides the rule and the expression, the closest match first: so a statement may move to
+# another function, or be edited where it is. Stored baselines rely on this and on `signature`.
+_AGREEMENTS = (("scope", "statement"), ("statement",), ("scope",))
+
+
+@lru_cache(maxsize=4096)
+def _canonical(code: str) -> str:
+    """Return an expression or a simple statement without the choices that a formatter makes."""
+    for text in (f"({code}\n)", code):
+        with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Constant):
+                    node.kind = None  # the `u` of `u"text"`
+            return ast.unparse(tree)
+    return "".join(code.split())  # newer than the running Python, or too deep for it
+
+
+def signature(hazard: Hazard, cell: ParsedCell) -> Signature:
+    node, names = hazard.node, []
+    while not isinstance(node := cell.parent(node), cst.Module):
+        if isinstance(node, cst.FunctionDef | cst.ClassDef):
+            names.append(node.name.value)
+    expression = _canonical(cell.code(hazard.node))
+    is_simple = isinstance(hazard.statement, cst.BaseSmallStatement)
+    statement = _canonical(cell.code(hazard.statement)) if is_simple else expression
+    checksum = zlib.crc32(statement.encode(errors="backslashreplace"))
+    return Signature(".".join(reversed(names)), str(hazard.code), expression, f"{checksum:08x}")
+
+
+def match_known(known: Sequence[Signature], found: Sequence[Signature]) -> dict[int, Signature]:
+    """Pair each known entry with at most one finding. Return the entries by the indices of their findings."""
+    paired: dict[int, Signature] = {}
+    for fields in _AGREEMENTS:
+        waiting = defaultdict(list)
+        for entry in known:
+            waiting[_key(entry, fields)].append(entry)
+        for index, candidate in enumerate(found):
+            if index not in paired and (entries := waiting.get(_key(candidate, fields))):
+                paired[index] = entries.pop()
+        known = [entry for entries in waiting.values() for entry in entries]
+    return paired
+
+
+def _key(entry: Signature, fields: Sequence[str]) -> tuple[str, ...]:
+    # Another version of Python may have written the entry, and spelled it otherwise.
+    return entry.code, _canonical(entry.expression), *(getattr(entry, name) for name in fields)
