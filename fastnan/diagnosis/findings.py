@@ -13,13 +13,13 @@ from fastnan.diagnosis.operands import summarise
 from fastnan.diagnosis.record import Diagnosis, Mention, Phase
 from fastnan.diagnosis.replay.operators import UNINITIALISED
 from fastnan.diagnosis.replay.replayer import Replayer, Symptom
-from fastnan.diagnosis.rows import Rows, RowSearch, failing_pairs, guesses_from, marked
+from fastnan.diagnosis.rows import Rows, RowSearch, failing_pairs, guesses_from
 from fastnan.diagnosis.tracing.calls import Call, CallCatcher
 from fastnan.diagnosis.tracing.origins import Birth, Journey, Origin, Stored, stored_tensors
 from fastnan.diagnosis.tracing.sites import Site
 from fastnan.diagnosis.tracing.source import Line, Owner, cell_name, context_of, mention, owner, text_of
 from fastnan.tensors.torch_internals import as_plain_tensors
-from fastnan.tensors.values import floats, is_finite, magnitude, non_finite, real
+from fastnan.tensors.values import floats, magnitude, non_finite, real
 
 _MAX_OPERANDS = 6
 # Of a tensor with huge values, the elements within this factor of the largest are the huge ones.
@@ -86,8 +86,7 @@ class Findings:
         return replace(diagnosis, mentions=mentions, tensor=stored.name), [own, everywhere], own
 
     def _bad_rows(self, stored: Stored) -> Rows:
-        rows = self._layout.by_row(stored.values)
-        return () if rows is None or is_finite(rows) else marked(non_finite(rows))
+        return self._layout.nonfinite_rows(stored.path)
 
     def _born(self, birth: Birth, journey: Journey) -> tuple[Diagnosis, list[Rows], Rows]:
         """Describe a value that the step made, with guesses at its rows."""

@@ -9,21 +9,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fastnan.diagnosis.layout import Layout
 from fastnan.diagnosis.replay.replayer import Replayer, Symptom
-
-Rows = tuple[int, ...]
+from fastnan.tensors.nested import Layout
+from fastnan.tensors.nested import Rows as Rows
+from fastnan.tensors.nested import marked as marked
 
 # A forward pass costs about a third of a step.
 _FORWARD_TRIALS, _FULL_TRIALS = 48, 20
 _MAX_GUESSES = 5
 _TRIED_ONE_BY_ONE = 16
 _DONOR_TRIALS_PER_SIZE = 3
-
-
-def marked(elements: Tensor) -> Rows:
-    """List the rows with a marked element, given rows first."""
-    return tuple(elements.reshape(len(elements), -1).any(1).nonzero().flatten().tolist())
 
 
 def guesses_from(elements: Tensor, size: int) -> Iterator[Rows]:
@@ -62,6 +57,8 @@ class RowSearch:
 
     def find(self, guesses: Sequence[Rows]) -> Rows | None:
         """Return the rows without which the step is finite, or None if no such rows were found."""
+        if self._layout.doubt:
+            return None
         if found := self._confirm(guesses) or self._search():
             return found
         # Where equal rows are the trouble, as in a pairwise distance, copies only make more of it.

@@ -51,7 +51,7 @@ def _too_large(stored: Stored, what: str) -> Cause:
 
 def outlying_rows(stored: Stored, layout: Layout) -> Rows:
     """List the rows of one of the batch's tensors that are far larger than the typical row."""
-    rows = layout.by_row(stored.values)
+    rows = layout.by_row(stored.values, stored.path)
     if rows is None or not rows.numel():
         return ()
     sizes = real(rows).abs().nan_to_num(0.0, 0.0).reshape(len(rows), -1).amax(1).float()

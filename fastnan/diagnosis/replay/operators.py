@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastnan.diagnosis.replay.assertions import with_checks
 from fastnan.tensors.torch_internals import COLLECTIVE_NAMESPACES, argument_names, written_arguments
 
 
@@ -45,7 +46,7 @@ _UNDECLARED_VIEWS = names("unsafe_view unsafe_split unsafe_split_with_sizes")
 class Operator:
     """The facts about one operator, worked out once."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any]  # it raises where a device's kernel would assert
     name: str  # without overload or underscores: `log` stands for `log_` too
     argument_names: tuple[str, ...]
     writes: tuple[tuple[int, str], ...]
@@ -77,7 +78,7 @@ def describe(function: Any) -> Operator:
     tags = getattr(function, "tags", ())
     is_view = getattr(function, "is_view", False) or torch.Tag.inplace_view in tags
     return Operator(
-        function,
+        with_checks(function, name),
         name,
         tuple(argument_names(function)),
         _RUNNING_STATISTICS if name in _BATCH_NORMS else tuple(written_arguments(function)),

@@ -40,7 +40,8 @@ class Sandbox(DispatchMode):
         with as_plain_tensors():
             if operator.writes and not operator.is_view:
                 self._keep_originals(operator, args, kwargs)
-            result = func(*args, **kwargs) if self._runner is None else self._runner(operator, args, kwargs)
+            runner = self._runner
+            result = operator.function(*args, **kwargs) if runner is None else runner(operator, args, kwargs)
             # What `lift_fresh` returns may be the memory of a NumPy array.
             if not operator.is_view and operator.name != "lift_fresh":
                 made = map(dense, tensors_among([result]))

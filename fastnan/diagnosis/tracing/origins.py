@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastnan.diagnosis.replay.operators import FILLS
 from fastnan.diagnosis.tracing.calls import Call
 from fastnan.diagnosis.tracing.sites import Site
-from fastnan.tensors.nested import Path, tensors_with_paths
+from fastnan.tensors.nested import Path, spell, tensors_with_paths
 from fastnan.tensors.snapshot import MAX_CONTAINER_LENGTH
 from fastnan.tensors.torch_internals import buffer_slots, own_attributes, parameter_slots
 from fastnan.tensors.values import Kind, dense, floats
@@ -81,7 +81,7 @@ def stored_tensors(batch: Any, paths: Mapping[nn.Module, str]) -> Iterator[Store
     """Yield the floating-point tensors of the batch and the model."""
     for path, tensor in tensors_with_paths(batch):
         if (values := floats(tensor)) is not None:
-            yield Stored("batch", values, _spell("batch", path), path)
+            yield Stored("batch", values, spell("batch", path), path)
     for module, prefix in paths.items():
         tables: dict[Literal["parameter", "buffer", "attribute"], dict[str, Any]] = {
             "parameter": dict(parameter_slots(module).items()),
@@ -92,17 +92,13 @@ def stored_tensors(batch: Any, paths: Mapping[nn.Module, str]) -> Iterator[Store
             for name, value in table.items():
                 for path, tensor in _small_tree(value):
                     if (values := floats(tensor)) is not None:
-                        full_name = _spell(f"{prefix}.{name}" if prefix else name, path)
+                        full_name = spell(f"{prefix}.{name}" if prefix else name, path)
                         yield Stored(holder, values, full_name, module=module)
 
 
 def _small_tree(value: Any) -> Iterator[tuple[Path, Tensor]]:
     is_container = isinstance(value, list | tuple | dict) and len(value) <= MAX_CONTAINER_LENGTH
     return tensors_with_paths(value if is_container or isinstance(value, Tensor) else None)
-
-
-def _spell(root: str, path: Path) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
 
 
 def newborn(call: Call, output: int, kind: Kind, elements: Tensor) -> Origin:
