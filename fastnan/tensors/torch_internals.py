@@ -1,7 +1,7 @@
 """Every private torch name that fastnan uses. `test_torch_internals.py` fails when one moves."""
 
 import inspect
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 # Frames that mark a call of a module, and the start of a backward pass.
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
@@ -121,3 +122,61 @@ class DispatchMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+
+
+Watcher = Callable[[Iterator[Any]], Iterator[Any]]
+
+
+class SamplerHook:
+    """Passes the indices of each pass over a DataLoader through watchers. Its samplers stay its own."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader, self._sampler = loader, loader._index_sampler
+        self._watchers: list[Watcher] = []
+
+    @staticmethod
+    def fits(loader: DataLoader[Any]) -> bool:
+        """Tell whether the loader makes its iterators as torch does."""
+        names = ("__iter__", "_get_iterator", "_index_sampler")
+        is_unpatched = isinstance(vars(loader).get("_get_iterator"), SamplerHook | None)
+        return is_unpatched and all(getattr(type(loader), n) is getattr(DataLoader, n) for n in names)
+
+    @classmethod
+    def attach(cls, loader: DataLoader[Any], watcher: Watcher) -> "SamplerHook":
+        """Start watching, from the next pass."""
+        hook: SamplerHook = vars(loader).setdefault("_get_iterator", cls(loader))
+        hook._watchers.append(watcher)
+        if loader._iterator is not None:  # persistent workers
+            loader._iterator._index_sampler = hook
+        return hook
+
+    def detach(self, watcher: Watcher) -> None:
+        """Stop watching."""
+        self._watchers.remove(watcher)
+        if not self._watchers:
+            del vars(self._loader)["_get_iterator"]
+            if self._loader._iterator is not None:
+                self._loader._iterator._index_sampler = self._sampler
+
+    def __call__(self) -> Any:
+        # An iterator with workers draws indices while it is made, so the stand-in must be there by then.
+        loader = self._loader
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler, vars(loader)[name] = vars(loader)[name], self
+        try:
+            return type(loader)._get_iterator(loader)
+        finally:
+            vars(loader)[name] = self._sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        indices: Iterator[Any] = iter(self._sampler)
+        for watcher in self._watchers:
+            indices = watcher(indices)
+        return indices
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the loader gets torch's own method.
+        return getattr, (self._loader, "_get_iterator")

@@ -3,6 +3,7 @@
 torch's pytree is private, and treats fastai's `L`, a tokenizer's output and a graph as leaves.
 """
 
+import argparse
 import copy
 import dataclasses
 import re
@@ -65,10 +66,13 @@ def kind_of(cls: type) -> Kind:
         return Kind.MAPPING
     if issubclass(cls, Sequence) and hasattr(cls, "append"):
         return Kind.SEQUENCE
-    is_record = issubclass(cls, SimpleNamespace) or dataclasses.is_dataclass(cls)
-    is_record = is_record or (cls.__module__, cls.__name__) == ("argparse", "Namespace")
-    is_foreign = str(cls.__module__).partition(".")[0] in _HOLD_NO_TENSORS
-    return Kind.OBJECT if is_record or not is_foreign else Kind.LEAF
+    is_record = issubclass(cls, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(cls)
+    return Kind.OBJECT if is_record or not is_foreign(cls) else Kind.LEAF
+
+
+def is_foreign(cls: type) -> bool:
+    """Tell whether a class comes from a library that knows nothing of tensors."""
+    return str(cls.__module__).partition(".")[0] in _HOLD_NO_TENSORS
 
 
 def children(node: Any, trail: tuple[Any, ...] = ()) -> list[tuple[Any, Any]]:

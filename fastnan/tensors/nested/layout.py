@@ -98,18 +98,17 @@ class Layout:
         """Copy the batch, with `rows` left out."""
         return self.select(sorted(set(range(self.size)) - set(rows)))
 
-    def values_by_row(self) -> list[list[Tensor]]:
-        """List each row's tensors, without those that all rows share."""
-        rows: list[list[Tensor]] = [[] for _ in range(self.size)]
-        for part in self._parts.values():
-            for row, found in enumerate(rows if isinstance(part, Stacked | Listed | Bundled) else ()):
-                found += tensors_in(part.take([row]))
-        return rows
+    def values_by_row(self) -> list[dict[Path, Tensor]]:
+        """List each row's tensors, as a batch of that row alone would hold them. Shared ones are left out."""
+        return [
+            dict(found for path, part in self._parts.items() for found in part.alone(row, path))
+            for row in range(self.size)
+        ]
 
     def repeated_rows(self) -> Rows:
         """List the rows whose first input equals another row's."""
         keys = []
-        for tensors in self.values_by_row():
+        for tensors in map(list, map(dict.values, self.values_by_row())):
             if not tensors or tensors[0].layout is not torch.strided:
                 return ()
             values = real(tensors[0].detach().as_subclass(Tensor)).flatten().cpu().double()

@@ -1,6 +1,6 @@
 """The ways in which one part of a batch can hold its rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,11 @@ class Part:
     def take(self, rows: Sequence[int]) -> Any:
         """Build the part for a batch of these rows."""
         return self.node
+
+    def alone(self, row: int, path: Path) -> Iterator[tuple[Path, Tensor]]:
+        """Yield one row's own tensors, with their paths below `path`."""
+        own = self.take([row])
+        return tensors_with_paths(None if own is self.node else own, path)
 
 
 @dataclass

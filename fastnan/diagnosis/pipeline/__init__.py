@@ -1,0 +1,1 @@
+"""Run a batch's items through the data pipeline again, and see where a value goes bad."""
