@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fastnan.diagnosis import diagnose
     from fastnan.incident import NonFiniteError
     from fastnan.incident_file import load_incident
+    from fastnan.probe_entry import probe
 
 __all__ = [
     "DropNanRows",
@@ -25,6 +26,7 @@ __all__ = [
     "diagnose",
     "find_nan_items",
     "load_incident",
+    "probe",
     "reset_report_budget",
     "safe_closure",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "diagnose": "diagnosis",
     "find_nan_items": "callbacks.scan",
     "load_incident": "incident_file",
+    "probe": "probe_entry",
     "reset_report_budget": "check",
     "safe_closure": "closure",
 }

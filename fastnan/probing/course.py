@@ -1,0 +1,92 @@
+"""The course of a probe: check the batch, survey the step, search, and explain what failed."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from tqdm import tqdm
+
+from fastnan.diagnosis.replay.isolation import module_paths
+from fastnan.diagnosis.replay.model_state import with_own_lazy_modules
+from fastnan.probing.data.fields import Fields
+from fastnan.probing.edges.edge import Family, Pack, edges_of
+from fastnan.probing.edges.plan import plan
+from fastnan.probing.report import ALREADY_FAILS, Finding, Report, Viewer
+from fastnan.probing.search import Budget, Search, rank
+from fastnan.probing.steering import Steering, knobs_of
+from fastnan.probing.subject import Subject
+from fastnan.probing.surveying.survey import Survey
+from fastnan.probing.witness import Witness, witness_of, written
+from fastnan.tensors.nested import map_tensors, tensors_in
+from fastnan.tensors.values import remade
+
+# Unless told otherwise a large step gets the least, and a small one as many as read this many elements.
+_LEAST_TRIALS, _MOST_TRIALS, _WORK = 64, 512, 600_000_000
+_FIRST_TRIALS = 2  # the batch as given, and the survey
+_SECONDS_BEFORE_BAR = 3
+
+
+def run_probe(subject: Subject, batch: Any, trials: int | None, viewer: Viewer | None = None) -> Report:
+    """Probe a step, and leave everything as it was."""
+    subject = replace(subject, model=with_own_lazy_modules(subject.model))
+    # Findings outlive the call, and a loader may reuse its memory.
+    copies = {id(tensor): remade(tensor) for tensor in tensors_in(batch)}
+    healthy = Witness(map_tensors(lambda tensor: copies[id(tensor)], batch))
+    if diagnosis := subject.diagnose(healthy, with_rows=True):
+        return Report((Finding(diagnosis, ALREADY_FAILS, False, subject, healthy, viewer),), 1)
+    if trials == 1:
+        return Report((), 1)
+    fields = Fields(healthy.batch, subject.n_inputs)
+    paths = module_paths(subject.model, subject.also)
+    survey = Survey(paths, fields)
+    failure = subject.watch(healthy, lambda model, batch: survey.saw_loss(subject.step(model, batch)), survey)
+    if failure and failure.error:
+        raise failure.error
+    limit = trials or min(max(_WORK // max(survey.work, 1), _LEAST_TRIALS), _MOST_TRIALS)
+    names = _parameter_names(paths)
+    situations = [s for s in plan(fields, survey, names) if fields.keeps_order(written(s.edges))]
+    risks = sorted((r for r in survey.risks if knobs_of(r, fields)), key=lambda risk: not risk.flow.settings)
+    with tqdm(
+        desc="probe", total=limit, initial=_FIRST_TRIALS, unit="trial", leave=False, delay=_SECONDS_BEFORE_BAR
+    ) as bar:
+        budget = Budget(limit, _FIRST_TRIALS, bar.update)
+        search = Search(subject, fields, budget)
+        search.run(situations, ((risk, Steering(subject, fields, risk, names)) for risk in risks))
+        findings = tuple(_findings(subject, fields, sorted(search.causes.values(), key=rank), viewer))
+    counts = Counter(search.tried.values())
+    tried = {family.value: counts[family] for family in Family if counts[family]}
+    rejected = Counter(_first_line(error) for _, error in search.rejected)
+    return Report(findings, budget.spent, tried, dict(rejected), search.untried)
+
+
+def _findings(
+    subject: Subject, fields: Fields, packs: list[Pack], viewer: Viewer | None
+) -> Iterator[Finding]:
+    places = set()
+    for pack in packs:
+        witness = witness_of(fields, edges_of(pack))
+        if (diagnosis := subject.diagnose(witness)) is None:
+            continue
+        if (place := (diagnosis.file, diagnosis.line or diagnosis.place)) in places:
+            continue
+        places.add(place)
+        is_extreme = any(situation.is_extreme for situation in pack)
+        words = "; ".join(situation.words for situation in pack) + (
+            " (an extreme value)" if is_extreme else ""
+        )
+        rows = tuple(sorted({row for situation in pack for row in situation.rows}))
+        yield Finding(replace(diagnosis, rows=rows), words, is_extreme, subject, witness, viewer)
+
+
+def _parameter_names(paths: dict[nn.Module, str]) -> dict[nn.Parameter, str]:
+    return {
+        parameter: name
+        for module, path in reversed(paths.items())
+        for name, parameter in module.named_parameters(path, recurse=False)
+    }
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".rstrip(": ")

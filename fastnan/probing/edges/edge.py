@@ -1,0 +1,102 @@
+"""An edge, and the situation that one or several edges make."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastnan.probing.data.fields import Field
+
+A_SAMPLES = "a sample's "
+
+
+class Family(Enum):
+    """Kinds of situation, the most ordinary first."""
+
+    VALUE = "single values"
+    SAMPLE = "blank, constant or repeated samples"
+    TOGETHER = "several tensors at once"
+    BATCH = "whole batches"
+    FIT = "exact predictions"
+    SETTING = "raw parameters"
+    CONFIDENT = "saturated or dead layers"
+    STEERED = "steered operands"
+    CONFIDENT_TOGETHER = "confidence at an edge of the data"
+    OUTLIER = "outliers"
+
+    @property
+    def rarity(self) -> int:
+        """Its place in the order."""
+        return list(Family).index(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """New values for part of a tensor of the batch."""
+
+    field: Field
+    where: Any  # an index, rows first
+    values: Tensor  # may broadcast
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """A change that training could make to a parameter. Its values are made only while it is tried."""
+
+    parameter: nn.Parameter
+    change: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Edge:
+    """One special circumstance."""
+
+    words: str  # these follow "when"
+    writes: tuple[Write, ...] = ()
+    drifts: tuple[Drift, ...] = ()
+    rows: tuple[int, ...] = ()  # the samples that it changes; none if it is about the batch or the model
+    recut: Callable[[Any], Any] | None = None  # gives the batch another shape
+    is_extreme: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Situation:
+    """Edges that occur together."""
+
+    family: Family
+    edges: tuple[Edge, ...]
+    milder: "Situation | None" = None  # worth a trial as soon as this one has failed
+    only_at: frozenset[str] | None = None  # the operators whose failure counts
+
+    @property
+    def is_extreme(self) -> bool:
+        """Whether it needs a value that few runs will see."""
+        return any(edge.is_extreme for edge in self.edges)
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """The samples that it changes."""
+        return tuple(sorted({row for edge in self.edges for row in edge.rows}))
+
+    @property
+    def words(self) -> str:
+        """The situation in plain words."""
+        first, *others = (edge.words for edge in self.edges)
+        if first.startswith(A_SAMPLES):
+            others = [words.replace(A_SAMPLES, "its ", 1) for words in others]
+        return " and ".join([first, *others])
+
+
+Pack = Sequence[Situation]  # on different rows, and tried in one batch
+
+
+def edges_of(pack: Pack) -> list[Edge]:
+    """List a pack's edges, each once."""
+    return list(dict.fromkeys(edge for situation in pack for edge in situation.edges))
+
+
+def plain(number: float) -> str:
+    """Write a number as a reader would."""
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number + 0:.3g}"

@@ -1,0 +1,142 @@
+"""Situations that concern one sample or two. Each gets rows of its own, so that many fit in one batch."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastnan.probing.data.fields import Field, Fields
+from fastnan.probing.edges.edge import A_SAMPLES, Edge, Family, Situation, Write, plain
+from fastnan.probing.edges.recipes import Recipe
+from fastnan.probing.surveying.risks import ANGLES
+from fastnan.probing.surveying.survey import Survey
+
+Recipes = Mapping[Field, Sequence[Recipe]]
+Maker = Callable[[int], Edge | None]  # from a row
+
+_ROWS_TRIED = 4
+_PAIRED_FIELDS = 5
+_ORDINARY_OUTLIER, _OUTLIER = 30, 1000
+# float16 ends at 65,504. In such a narrow range each step up can overflow at an earlier line.
+_FLOAT16_OUTLIERS = (3_000, 10_000, 30_000, 200_000)
+_NEAR_ZERO = 1e-20
+
+
+def edited(field: Field, recipe: Recipe, rows: slice) -> Tensor | None:
+    """Apply a recipe to some rows. None if that changes nothing, or leaves the domain."""
+    before = field.values[rows]
+    after = before.clone(memory_format=torch.contiguous_format)
+    try:
+        for sample in after:
+            recipe.edit(sample)
+    except (RuntimeError, OverflowError):  # a marker that this dtype cannot hold
+        return None
+    if torch.equal(after, before):
+        return None
+    return after if recipe.is_vouched_for or field.domain.allows(after, before) else None
+
+
+def sample_edge(field: Field, recipe: Recipe, row: int, is_extreme: bool = False) -> Edge | None:
+    """Apply a recipe to one sample."""
+    own = slice(row % len(field.values), row % len(field.values) + 1)
+    if (values := edited(field, recipe, own)) is None:
+        return None
+    subject = f"{A_SAMPLES}{field.name}" if field.has_rows else f"an entry of {field.name}"
+    return Edge(f"{subject} {recipe.words}", (Write(field, own, values),), rows=(row,), is_extreme=is_extreme)
+
+
+class Samples:
+    """Makes these situations, and deals the rows out among them in turn."""
+
+    def __init__(self, fields: Fields, recipes: Recipes) -> None:
+        self._fields, self._recipes = fields, recipes
+        self._rows = itertools.cycle(range(fields.size))
+
+    def placed(self, family: Family, makers: Sequence[Maker]) -> Iterator[Situation]:
+        """Yield the situation at the next row where it makes a difference, if there is one."""
+        for row in itertools.islice(self._rows, _ROWS_TRIED):
+            edges = tuple(edge for make in makers if (edge := make(row)))
+            if len(edges) >= min(len(makers), 2):
+                yield Situation(family, edges)
+                return
+
+    def alone(self) -> Iterator[Situation]:
+        """Each recipe, on its own tensor."""
+        for family in (Family.VALUE, Family.SAMPLE):
+            for field, recipes in self._recipes.items():
+                for recipe in recipes:
+                    if recipe.family is family:
+                        yield from self.placed(family, [partial(sample_edge, field, recipe)])
+
+    def together(self) -> Iterator[Situation]:
+        """The same edge in several tensors, and two tensors that are equal or opposite."""
+        by_key: dict[str, dict[Field, Maker]] = {}
+        for field, recipes in self._recipes.items():
+            for recipe in recipes:
+                if recipe.key and field.has_rows:
+                    by_key.setdefault(recipe.key, {})[field] = partial(sample_edge, field, recipe)
+        for key, makers in by_key.items():
+            has_pairs = key == "blank" and 2 < len(makers) <= _PAIRED_FIELDS
+            pairs = itertools.combinations(makers.values(), 2) if has_pairs else ()
+            for group in (*pairs, list(makers.values())) if len(makers) > 1 else ():
+                yield from self.placed(Family.TOGETHER, group)
+        for first, second in itertools.combinations(self._recipes, 2):
+            if first.values.shape == second.values.shape and first.domain.kind == second.domain.kind:
+                for sign in (1, -1) if first.domain.kind == "real" else (1,):
+                    yield from self.placed(Family.TOGETHER, [partial(_matched, first, second, sign)])
+
+    def repeated(self) -> Iterator[Situation]:
+        """Two samples that are the same, in one tensor or in all, or that point opposite ways."""
+        fields = [field for field in self._recipes if len(field.values) > 1]
+        for field in fields:
+            if field.domain.kind in ("real", "complex") or field.values.ndim > 1:
+                yield from self._twins(Family.SAMPLE, f"two samples have the same {field.name}", [field], 1)
+            if field.domain.structure("unit"):
+                yield from self._twins(Family.SAMPLE, f"two samples have opposite {field.name}s", [field], -1)
+        if len(with_rows := [field for field in fields if field.has_rows]) > 1:
+            yield from self._twins(Family.TOGETHER, "a sample occurs twice", with_rows, 1)
+
+    def _twins(self, family: Family, words: str, fields: Iterable[Field], sign: int) -> Iterator[Situation]:
+        rows, writes = (next(self._rows), next(self._rows)), []
+        for field in fields:
+            source, copy = (field.values[row % len(field.values)][None] for row in rows)
+            if field.domain.allows(twin := source if sign == 1 else -source, copy):
+                writes.append(Write(field, rows[1] % len(field.values), twin[0]))
+        if writes:
+            yield Situation(family, (Edge(words, tuple(writes), rows=tuple(sorted(rows))),))
+
+    def outliers(self, survey: Survey) -> Iterator[Situation]:
+        """Samples far larger than the others, where nothing bounds them."""
+        for field in self._recipes:
+            if field.domain.kind not in ("real", "complex") or field.domain.high < math.inf:
+                continue
+            for sign in (1, -1) if field.domain.low < 0 else (1,):
+                row, situation = next(self._rows), None
+                for factor in _factors(field, survey.uses_float16):
+                    words = f"is an outlier, {plain(sign * factor)} times its value"
+                    recipe = Recipe(words, partial(Tensor.mul_, other=sign * factor))
+                    if edge := sample_edge(field, recipe, row, factor > _ORDINARY_OUTLIER):
+                        situation = Situation(Family.OUTLIER, (edge,), milder=situation)
+                yield from filter(None, [situation])
+        # torch gives an angle no slope at the origin, but next to it the slope overflows.
+        for field in dict.fromkeys(f for r in survey.risks if r.operator in ANGLES for f in r.flow.fields):
+            recipe = Recipe(f"is next to 0, at {_NEAR_ZERO:g} times its value", lambda s: s.mul_(_NEAR_ZERO))
+            if field.domain.kind in ("real", "complex") and (edge := sample_edge(field, recipe, 0, True)):
+                yield Situation(Family.OUTLIER, (edge,), only_at=ANGLES)
+
+
+def _factors(field: Field, uses_float16: bool) -> tuple[int, ...]:
+    if field.is_image:  # a pixel has its limits, however it was normalised
+        return (_ORDINARY_OUTLIER,)
+    return _ORDINARY_OUTLIER, _OUTLIER, *(_FLOAT16_OUTLIERS if uses_float16 and not field.is_target else ())
+
+
+def _matched(source: Field, field: Field, sign: int, row: int) -> Edge | None:
+    values = source.values[row % len(source.values)]
+    words = f"{'equals' if sign == 1 else 'is the opposite of'} its {source.name}"
+    return sample_edge(
+        field, Recipe(words, lambda sample: sample.copy_(values if sign == 1 else -values)), row
+    )

@@ -1,0 +1,121 @@
+"""What a probe found, and what it tried."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+from fastnan.diagnosis.record import Diagnosis, printable
+from fastnan.probing.subject import Subject
+from fastnan.probing.witness import Witness
+from fastnan.reporting.html import diagnosis_html
+from fastnan.reporting.markup import QUIET, Markup, card, element
+
+Viewer = Callable[..., None]  # of a batch and the rows to show, then `show_batch`'s keywords
+
+ALREADY_FAILS = "the batch is as it was given: it already fails"
+_REJECTIONS_SHOWN = 3
+_WIDTH = 160
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Finding:
+    """One faulty line, with the most ordinary input found that breaks it."""
+
+    diagnosis: Diagnosis
+    edge: str  # what is special about the witness, in plain words
+    extreme: bool  # whether that needs a value that few runs will see
+    _subject: Subject
+    _witness: Witness
+    _viewer: Viewer | None = None
+
+    @property
+    def batch(self) -> Any:
+        """The witness. Where the edge is one that training brings, `reproduce` also moves the weights."""
+        return self._witness.batch
+
+    def reproduce(self) -> Diagnosis | None:
+        """Run the witness on the model as it is now. Returns its diagnosis, or None if it is finite."""
+        diagnosis = self._subject.diagnose(self._witness)
+        return diagnosis and replace(diagnosis, rows=self.diagnosis.rows)
+
+    def show_batch(
+        self,
+        max_n: int = 9,  # How many samples at most
+        **kwargs: Any,
+    ) -> None:
+        """Show the witness's changed samples, or all if none stands out, through fastai's `show_batch`."""
+        if self._viewer is None:
+            raise TypeError(
+                "show_batch needs probe(learn) with fastai's DataLoaders; `batch` holds the tensors"
+            )
+        self._viewer(self.batch, self.diagnosis.rows, max_n=max_n, **kwargs)
+
+    def __repr__(self) -> str:
+        found = self.diagnosis
+        lines = [f"{found.location or found.place}  {_cut(found.source or '')}".rstrip()]
+        lines.append(f"when {self.edge}: {found.cause}")
+        if found.hint:
+            lines.append(f"{found.fix_label}: {found.hint}" + (f"   [{found.rule}]" if found.rule else ""))
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> Markup:
+        return card(element("div", element("b", f"When {self.edge}")), *diagnosis_html(self.diagnosis))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report(Sequence[Finding]):
+    """The findings, one for each faulty line and the most ordinary first. False when there is none."""
+
+    findings: tuple[Finding, ...]
+    trials: int  # how often the search ran the step
+    tried: Mapping[str, int] = field(default_factory=dict)  # how many edges of each kind
+    rejected: Mapping[str, int] = field(default_factory=dict)  # how many edges got each of the step's errors
+    untried: int = 0  # edges that the trials did not reach
+
+    @property
+    def already_fails(self) -> bool:
+        """Whether the batch failed as it was given, so that nothing else was tried."""
+        return any(finding.edge == ALREADY_FAILS for finding in self.findings)
+
+    @overload
+    def __getitem__(self, index: int) -> Finding: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Finding]: ...
+    def __getitem__(self, index: int | slice) -> Finding | Sequence[Finding]:
+        return self.findings[index]
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def __repr__(self) -> str:
+        lines = [line for finding in self for line in repr(finding).splitlines()]
+        return "\n  ".join([self._headline(), *lines, *map(printable, self._account())])
+
+    def _repr_html_(self) -> Markup:
+        cards = (finding._repr_html_() for finding in self)
+        account = (element("div", line, style=QUIET) for line in self._account())
+        return element("div", element("b", self._headline()), *cards, *account)
+
+    def _headline(self) -> str:
+        if self.already_fails:
+            return "probe: the batch already fails, so no edge was tried"
+        ways = f"{len(self) or 'no'} way{'s' if len(self) > 1 else ''}"
+        return f"probe: {ways} to a NaN in {_counted(self.trials, 'trial')}"
+
+    def _account(self) -> Iterator[str]:
+        if self.tried:
+            kinds = ", ".join(f"{kind} ({count})" for kind, count in self.tried.items())
+            yield f"tried {_counted(sum(self.tried.values()), 'edge')}: {kinds}"
+        if self.rejected:
+            errors = "; ".join(map(_cut, list(self.rejected)[:_REJECTIONS_SHOWN]))
+            yield f"the step rejected {sum(self.rejected.values())} of them with its own error: {errors}"
+        if self.untried:
+            yield f"the trials ran out with {_counted(self.untried, 'edge')} left: raise `trials` to try them"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _WIDTH else f"{text[:_WIDTH]}..."

@@ -1,0 +1,142 @@
+"""Spend the trials: try packs of situations, and narrow each failure down to its most ordinary cause."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fastnan.probing.data.fields import Fields
+from fastnan.probing.edges.edge import Family, Pack, Situation, edges_of
+from fastnan.probing.edges.plan import packed
+from fastnan.probing.steering import Steering
+from fastnan.probing.subject import Subject, place_of
+from fastnan.probing.surveying.survey import Risk
+from fastnan.probing.witness import witness_of
+
+# No family may take more than this share of the trials before the others have had their turn.
+_FAMILY_SHARE = 1 / 8
+
+
+class Budget:
+    """Counts the runs of the step."""
+
+    def __init__(self, limit: int, spent: int, tick: Callable[[], object]) -> None:
+        self.limit, self.spent, self._tick = limit, spent, tick
+
+    def take(self) -> bool:
+        """Use one trial, if there is one."""
+        if self.spent >= self.limit:
+            return False
+        self.spent += 1
+        self._tick()
+        return True
+
+
+class _Attempt(NamedTuple):
+    pack: Pack
+    suspect: Hashable = None  # where a larger pack, of which this is part, failed
+
+
+@dataclass(frozen=True)
+class _Approach:
+    risk: Risk
+    steering: Steering
+
+
+def rank(pack: Pack) -> tuple[bool, bool, int, int]:
+    """Order causes, the most ordinary first."""
+    rarity = max(situation.family.rarity for situation in pack)
+    return any(situation.is_extreme for situation in pack), len(pack) > 1, rarity, len(edges_of(pack))
+
+
+class Search:
+    """One search. What promises a new line goes first, and the rest waits for spare trials."""
+
+    def __init__(self, subject: Subject, fields: Fields, budget: Budget) -> None:
+        self._subject, self._fields, self._budget = subject, fields, budget
+        self._queue: deque[_Attempt | _Approach] = deque()
+        self._spare: deque[_Attempt | _Approach] = deque()
+        self.causes: dict[Hashable, Pack] = {}  # by the place that fails
+        self.tried: dict[Situation | Steering, Family] = {}
+        self.rejected: list[tuple[Situation, Exception]] = []
+
+    def run(self, situations: Iterable[Situation], steerings: Iterable[tuple[Risk, Steering]]) -> None:
+        """Search until nothing is left to try, or no trial."""
+        counts: Counter[Family] = Counter()
+        for pack in packed(situations):
+            counts[pack[0].family] += 1
+            has_room = counts[pack[0].family] <= max(1, _FAMILY_SHARE * self._budget.limit)
+            (self._queue if has_room else self._spare).append(_Attempt(pack))
+        self._queue.extend(_Approach(*pair) for pair in steerings)
+        while (self._queue or self._spare) and self._budget.spent < self._budget.limit:
+            task = (self._queue or self._spare).popleft()
+            if isinstance(task, _Attempt):
+                self._try(task)
+            else:
+                self._steer(task)
+
+    @property
+    def untried(self) -> int:
+        """How many situations and operands the trials did not reach."""
+        tasks = (*self._queue, *self._spare)
+        return sum(len(task.pack) if isinstance(task, _Attempt) else 1 for task in tasks)
+
+    def _steer(self, task: _Approach) -> None:
+        known = self.causes.get(place_of(task.risk.site))
+        if known and not any(situation.is_extreme for situation in known):
+            return
+        self.tried[task.steering] = Family.SETTING if task.risk.flow.settings else Family.STEERED
+        if situation := task.steering.situation(self._budget.take):
+            self._queue.appendleft(_Attempt([situation]))
+
+    def _try(self, attempt: _Attempt) -> None:
+        pack = attempt.pack
+        self._budget.take()
+        witness = witness_of(self._fields, edges_of(pack))
+        failure = self._subject.run(witness)
+        if failure is None:
+            self._note_tried(pack)
+            self._spare.extend(map(_Attempt, packed(s.milder for s in pack if s.milder)))
+            return
+        if len(pack) > 1 and attempt.suspect is not None and self._could_improve(attempt.suspect, pack):
+            self._split(pack, attempt.suspect)  # a trace would most likely say the same again
+            return
+        if not self._budget.take():
+            self._queue.appendleft(attempt)
+            return
+        fault = self._subject.locate(witness, failure)
+        counts = fault is not None and (pack[0].only_at is None or fault.operator in pack[0].only_at)
+        place = fault.place if fault and counts else None
+        if place is not None and (place not in self.causes or rank(pack) < rank(self.causes[place])):
+            self.causes[place] = pack
+        if len(pack) > 1:
+            self._split(pack, place)
+            return
+        self._note_tried(pack)
+        if fault is None and failure.error:
+            self.rejected.append((pack[0], failure.error))
+        if milder := pack[0].milder:
+            is_urgent = place is None or self._could_improve(place, [milder])
+            (self._queue.appendleft if is_urgent else self._spare.append)(_Attempt([milder]))
+
+    def _could_improve(self, place: Hashable, pack: Pack) -> bool:
+        mildest = [_mildest(situation) for situation in pack]
+        return min(rank([situation]) for situation in mildest) < rank(self.causes[place])
+
+    def _split(self, pack: Pack, place: Hashable) -> None:
+        halves = [_Attempt(pack[: len(pack) // 2], place), _Attempt(pack[len(pack) // 2 :], place)]
+        if place is None:
+            self._queue.extend(halves)
+        elif self._could_improve(place, pack):
+            self._queue.extendleft(reversed(halves))
+        else:  # a known fault may hide another
+            self._spare.extend(halves)
+
+    def _note_tried(self, pack: Pack) -> None:
+        # A steered situation was counted when its steering began.
+        steered = (Family.SETTING, Family.STEERED)
+        self.tried.update({one: one.family for one in pack if one.family not in steered})
+
+
+def _mildest(situation: Situation) -> Situation:
+    return _mildest(situation.milder) if situation.milder else situation

@@ -1,0 +1,87 @@
+"""The model and step under study, and the ways to run them. Each run starts from the same state."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fastnan.diagnosis import Diagnosis, investigate
+from fastnan.diagnosis.investigation import follow
+from fastnan.diagnosis.replay.replayer import Failure, Observer, Replayer, Step
+from fastnan.diagnosis.tracing.origins import Birth
+from fastnan.diagnosis.tracing.sites import Site
+from fastnan.probing.witness import Witness
+from fastnan.tensors.nested import tensors_in
+from fastnan.tensors.randomness import seeded
+
+
+class Fault(NamedTuple):
+    """Where a failure was born."""
+
+    place: Hashable  # the same for all failures of one line
+    operator: str
+
+
+def place_of(site: Site) -> Hashable:
+    """Identify a site's line. Stock layers have none."""
+    return site.line or (site.module, site.op)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is probed."""
+
+    model: nn.Module
+    step: Step
+    seed: int
+    n_inputs: int | None = None
+    also: Sequence[nn.Module] = ()  # further modules whose state and parameters count
+
+    def run(self, witness: Witness) -> Failure | None:
+        """Run the step, forward and backward."""
+        with self._at(witness):
+            return Replayer(self.model, self.step, witness.batch, self.also).failure(witness.batch)
+
+    def watch(self, witness: Witness, step: Step, observer: Observer) -> Failure | None:
+        """Run a variant of the step, forward only."""
+        with self._at(witness):
+            replayer = Replayer(self.model, step, witness.batch, self.also)
+            with replayer.replay(witness.batch, observer, backward=False) as failure:
+                return failure and Failure(failure.symptom, error=failure.error)
+
+    def locate(self, witness: Witness, failure: Failure) -> Fault | None:
+        """Trace a failure. None if it is an error of the step's own, or does not come back."""
+        with self._at(witness):
+            try:
+                trace = follow(Replayer(self.model, self.step, witness.batch, self.also), failure)
+            except Exception as error:
+                if error is failure.error:
+                    return None
+                raise
+        if trace is None:
+            return None
+        start = trace.origin.start
+        return (
+            Fault(place_of(start.site), start.site.op) if isinstance(start, Birth) else Fault(start.name, "")
+        )
+
+    def diagnose(self, witness: Witness, with_rows: bool = False) -> Diagnosis | None:
+        """Explain a failure."""
+        with self._at(witness):
+            return investigate(
+                self.model,
+                self.step,
+                witness.batch,
+                n_inputs=self.n_inputs,
+                also=self.also,
+                with_rows=with_rows,
+            )
+
+    @contextmanager
+    def _at(self, witness: Witness) -> Iterator[None]:
+        devices = {tensor.device for tensor in (*tensors_in(witness.batch), *self.model.parameters())}
+        with torch.inference_mode(False), seeded(self.seed, devices), witness.drifted():
+            yield

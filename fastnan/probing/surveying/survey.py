@@ -1,0 +1,116 @@
+"""Watch one healthy forward pass."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.diagnosis.tracing.calls import Call, CallObserver
+from fastnan.diagnosis.tracing.sites import Site
+from fastnan.probing.data.fields import Field, Fields
+from fastnan.probing.surveying.flows import Flow, Flows, Layer
+from fastnan.probing.surveying.markers import markers_in
+from fastnan.probing.surveying.risks import Hazard, hazard_of
+from fastnan.tensors.nested import tensors_in
+from fastnan.tensors.torch_internals import as_plain_tensors
+from fastnan.tensors.values import floats
+
+# Of the tensors that could be a target's prediction, this many of the first and of the last are kept.
+_PREDICTIONS_AT_EACH_END = 2
+# What a call costs beyond its arithmetic, in elements.
+_CALL_OVERHEAD = 10_000
+
+
+@dataclass(frozen=True)
+class Risk:
+    """A call that could fail."""
+
+    operator: str
+    occurrence: int  # among the risky calls of that operator
+    site: Site
+    hazard: Hazard
+    flow: Flow  # of the operand that matters
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A learned tensor of a field's shape, which did not see that field."""
+
+    values: Tensor
+    heads: frozenset[Layer]
+
+
+class Survey(CallObserver):
+    """Notes what the edges need to know of the step."""
+
+    def __init__(self, modules: Container[nn.Module], fields: Fields) -> None:
+        super().__init__(modules)
+        self._fields = fields
+        self._occurrences: Counter[str] = Counter()
+        self._risks: dict[Any, list[Risk]] = defaultdict(list)
+        self._shapes: dict[tuple[int, ...], list[Field]] = defaultdict(list)
+        for field in fields.all:
+            if field.domain.kind == "real":
+                self._shapes[_squeezed(field.stored)].append(field)
+        self.markers: dict[Field, dict[int, str]] = defaultdict(dict)  # each with its meaning
+        self.predictions: dict[Field, list[Prediction]] = defaultdict(list)
+        self.loss = Flow()
+        self.uses_float16 = False
+        self.work = 0  # in elements read
+
+    @property
+    def risks(self) -> list[Risk]:
+        """The first and the last of the calls that each risky operator on each line made."""
+        return [risk for calls in self._risks.values() for risk in calls]
+
+    def start(self, batch: Any) -> None:
+        self._flows = Flows(self._fields.within(batch))
+
+    def saw_loss(self, result: Any) -> Any:
+        """Take the step's result, and return it."""
+        with as_plain_tensors():
+            self.loss = self._flows.of_all(tensors_in(result))
+        return result
+
+    def ran(self, call: Call) -> None:
+        self._note_risk(call)
+        for operand, marker, meaning in markers_in(call):
+            if isinstance(field := self._flows.of(operand).copy_of, Field):
+                self.markers[field][marker] = meaning or self.markers[field].get(marker, "")
+        self._flows.follow(call)
+        if not call.operator.is_view:
+            self.work += _CALL_OVERHEAD + sum(tensor.numel() for tensor in call.operands)
+        for output in call.outputs[:1]:
+            self.uses_float16 |= output.dtype is torch.float16
+            if floats(output) is output and not output.is_complex() and not call.site.backward:
+                self._note_prediction(output)
+
+    def _note_risk(self, call: Call) -> None:
+        if (hazard := hazard_of(call.operator, call.args)) is None:
+            return
+        name, operand = call.operator.name, call.args[hazard.position]
+        self._occurrences[name] += 1
+        flow = self._flows.of(call.overwritten.get(id(operand), operand))
+        if flow.fields or flow.is_learned:
+            calls = self._risks[call.site.line or call.site.module, name]
+            calls[1:] = [Risk(name, self._occurrences[name], call.site, hazard, flow)]
+
+    def _note_prediction(self, output: Tensor) -> None:
+        flow = self._flows.of(output)
+        for field in self._shapes.get(_squeezed(output), ()) if flow.is_learned else ():
+            if field in flow.fields or isinstance(flow.copy_of, nn.Parameter):
+                continue
+            values = output.detach().to("cpu", field.stored.dtype, copy=True).reshape(field.stored.shape)
+            # A further layer makes the earlier tensors hidden activations.
+            kept = [p for p in self.predictions[field] if not any(h.bit & flow.inner_layers for h in p.heads)]
+            if not any(torch.equal(values, other.values) for other in kept):
+                kept.append(Prediction(values, flow.heads))
+            del kept[_PREDICTIONS_AT_EACH_END:-_PREDICTIONS_AT_EACH_END]
+            self.predictions[field] = kept
+
+
+def _squeezed(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(length for length in tensor.shape if length != 1)

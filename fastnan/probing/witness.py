@@ -1,0 +1,47 @@
+"""A batch and a state of the weights, with some edges applied."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastnan.probing.data.fields import Field, Fields
+from fastnan.probing.edges.edge import Drift, Edge
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What a step is run with."""
+
+    batch: Any
+    drifts: tuple[Drift, ...] = ()
+
+    @contextmanager
+    def drifted(self) -> Iterator[None]:
+        """Bind the parameters to changed copies of their values, which are never written to."""
+        with ExitStack() as undo:
+            for drift in self.drifts:
+                undo.callback(setattr, drift.parameter, "data", drift.parameter.data)
+                drift.parameter.data = drift.change(drift.parameter.data)
+            yield
+
+
+def written(edges: Sequence[Edge]) -> dict[Field, Tensor]:
+    """Return the new values of each tensor that the edges change."""
+    changed: dict[Field, Tensor] = {}
+    for write in (write for edge in edges for write in edge.writes):
+        if write.field not in changed:
+            changed[write.field] = write.field.stored.clone(memory_format=torch.preserve_format)
+        write.field.by_row(changed[write.field])[write.where] = write.values
+    return changed
+
+
+def witness_of(fields: Fields, edges: Sequence[Edge]) -> Witness:
+    """Apply edges to the healthy batch."""
+    batch = fields.rebuilt(written(edges))
+    for edge in edges:
+        batch = edge.recut(batch) if edge.recut else batch
+    return Witness(batch, tuple(drift for edge in edges for drift in edge.drifts))
