@@ -1,16 +1,18 @@
 """Save an incident with all that its replay needs, and replay it in another process."""
 
+import hashlib
 import itertools
 import os
 import platform
 import uuid
+import warnings
 import zipfile
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +23,37 @@ from fastnan.diagnosis.replay.isolation import Isolation
 from fastnan.diagnosis.replay.portable import pack, unpack
 from fastnan.diagnosis.replay.replayer import Step
 from fastnan.incident import Damage, Incident
+from fastnan.tensors.interrupts import uninterrupted
 from fastnan.tensors.nested import tensors_in
 from fastnan.tensors.randomness import RandomState
 
 FORMAT = "fastnan incident"
-VERSION = 1
+VERSION = 2  # since 1, records have further fields and the file is sealed
 _RECORDS = (Incident, Damage, Diagnosis, Operand, Mention)
 _PARTS = ("incident", "batch", "n_inputs", "device", "autocast", "states", "random", "environment")
+# A zip archive ends with a record of 22 bytes, whose last two give the length of the comment that follows.
+_END_RECORD, _END_LENGTH = b"PK\x05\x06", 22
+_SEAL = b"sha256:"
+_SEAL_LENGTH = len(_SEAL) + 64
+_CHUNK = 2**20
+_IS_FOLDER = 0x10
 
 
 class IncidentFileError(ValueError):
     """A file is damaged, is not an incident file, or comes from a newer fastnan."""
+
+
+@dataclass(frozen=True)
+class NotReproduced:
+    """A replay that passed, but under other conditions than the incident's. It is false, as None is."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 class SavedIncident:
@@ -52,7 +74,7 @@ class SavedIncident:
         step: Step,  # `step(model, batch)` returns the loss; `batch` is the flat tuple of inputs and targets
         *,
         also: Sequence[nn.Module] = (),  # the loss function, if it is a module with state of its own
-    ) -> Diagnosis | None:
+    ) -> Diagnosis | NotReproduced | None:
         """Diagnose the saved batch from the saved state. None means that it no longer fails."""
         saved = self._contents
         if not isinstance(model, nn.Module):
@@ -63,18 +85,34 @@ class SavedIncident:
         def place(tensor: Tensor, saved_on: str) -> Tensor:
             return tensor if saved_on == "cpu" != saved["device"] else tensor.to(device)
 
-        with ExitStack() as stack:
-            stack.callback(Isolation(roots, [device]).restore)
+        isolation = Isolation(roots, [device])
+        try:
             for state, root in zip(saved["states"], roots, strict=False):
                 model_state.apply(state, root, place)
             self._random_state(device).restore()
-            if saved["autocast"] is not None:
-                stack.enter_context(torch.autocast(device.type, saved["autocast"]))
             batch = unpack(saved["batch"], place)
-            found = investigate(
-                roots[0], step, batch, n_inputs=saved["n_inputs"], also=roots[1:], thorough=True
-            )
-        return None if found is None else self._with_samples(found)
+            with (
+                nullcontext() if saved["autocast"] is None else torch.autocast(device.type, saved["autocast"])
+            ):
+                found = investigate(
+                    roots[0], step, batch, n_inputs=saved["n_inputs"], also=roots[1:], thorough=True
+                )
+        finally:
+            with uninterrupted():
+                isolation.restore()
+        return self._doubt() if found is None else self._with_samples(found)
+
+    def _doubt(self) -> NotReproduced | None:
+        """Say why a replay that passes may prove nothing."""
+        saved_under, now = self.environment.get("torch"), _version("torch")
+        if str(saved_under).partition("+")[0] == str(now).partition("+")[0]:
+            return None
+        doubt = NotReproduced(
+            f"the incident did not reproduce, but it was saved under torch {saved_under} and this is {now}: "
+            "kernels and random draws differ between versions, so the fault may still be there"
+        )
+        warnings.warn(doubt.reason, stacklevel=3)
+        return doubt
 
     def _random_state(self, device: torch.device) -> RandomState:
         state = RandomState(**unpack(self._contents["random"]))
@@ -105,10 +143,10 @@ def load_incident(
     """Read an incident file, without running any code from it."""
     with open(path, "rb") as file:
         try:
-            # torch does not verify the checksums that it writes.
-            if (entry := zipfile.ZipFile(file).testzip()) is not None:
-                raise zipfile.BadZipFile(f"{entry} fails its checksum")
-        except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError) as error:
+            _verify(file)
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile has an error of its own for each field that can be damaged
             raise IncidentFileError(
                 f"{path} is truncated, damaged or not an incident file: {error}"
             ) from error
@@ -135,7 +173,7 @@ def load_incident(
         raise IncidentFileError(f"{path} is damaged: it has no {', '.join(missing)}")
     try:
         return SavedIncident(contents)
-    except (KeyError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise IncidentFileError(f"{path} is damaged: {error!r}") from error
 
 
@@ -169,8 +207,9 @@ def save_incident(
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f".{uuid.uuid4().hex}.part"
     try:
-        with open(draft, "xb") as file:
+        with open(draft, "xb+") as file:
             torch.save(contents, file)
+            _seal(file)
             file.flush()
             os.fsync(file.fileno())
         return _publish(draft, f"incident-epoch{incident.epoch}-batch{incident.batch}-rank{rank}")
@@ -179,6 +218,34 @@ def save_incident(
         raise OSError(f"could not write to {folder}: {reason}") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _seal(file: BinaryIO) -> None:
+    """Put a digest of the whole archive in its comment, since its own checksums cover no header."""
+    file.seek(-2, os.SEEK_END)
+    file.write(_SEAL_LENGTH.to_bytes(2, "little"))
+    file.write(_digest(file, file.tell()))
+
+
+def _digest(file: BinaryIO, length: int) -> bytes:
+    digest = hashlib.sha256()
+    file.seek(0)
+    for start in range(0, length, _CHUNK):
+        digest.update(file.read(min(_CHUNK, length - start)))
+    return _SEAL + digest.hexdigest().encode()
+
+
+def _verify(file: BinaryIO) -> None:
+    """Raise if the file is not as it was written. torch does not verify the checksums that it writes."""
+    archive, length = zipfile.ZipFile(file), file.seek(0, os.SEEK_END)
+    file.seek(length - _END_LENGTH)
+    if file.read(len(_END_RECORD)) != _END_RECORD:
+        if _digest(file, length - _SEAL_LENGTH) != file.read():
+            raise zipfile.BadZipFile("it fails its checksum")
+    elif (entry := archive.testzip()) is not None:  # version 1, or a file that torch.save wrote again
+        raise zipfile.BadZipFile(f"{entry} fails its checksum")
+    elif any(entry.external_attr & _IS_FOLDER for entry in archive.infolist()):
+        raise zipfile.BadZipFile("an entry is marked as a folder, which torch would leave unread")
 
 
 def _publish(draft: Path, stem: str) -> Path:

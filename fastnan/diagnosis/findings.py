@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from fastnan.diagnosis import causes
 from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence
 from fastnan.diagnosis.causes.stored import already_bad, outlying_rows, with_huge_values
@@ -12,13 +10,13 @@ from fastnan.diagnosis.layout import Layout
 from fastnan.diagnosis.operands import summarise
 from fastnan.diagnosis.record import Diagnosis, Mention, Phase
 from fastnan.diagnosis.replay.operators import UNINITIALISED
+from fastnan.diagnosis.replay.pauses import inspecting
 from fastnan.diagnosis.replay.replayer import Replayer, Symptom
 from fastnan.diagnosis.rows import Rows, RowSearch, failing_pairs, guesses_from
 from fastnan.diagnosis.tracing.calls import Call, CallCatcher
 from fastnan.diagnosis.tracing.origins import Birth, Journey, Origin, Stored, stored_tensors
 from fastnan.diagnosis.tracing.sites import Site
 from fastnan.diagnosis.tracing.source import Line, Owner, cell_name, context_of, mention, owner, text_of
-from fastnan.tensors.torch_internals import as_plain_tensors
 from fastnan.tensors.values import floats, magnitude, non_finite, real
 
 _MAX_OPERANDS = 6
@@ -49,14 +47,14 @@ class Findings:
         if isinstance(origin.start, Birth):
             diagnosis, guesses, fallback = self._born(origin.start, origin.journey)
         else:
-            with torch.no_grad(), as_plain_tensors():
+            with inspecting():
                 diagnosis, guesses, fallback = self._found(origin.start, origin.journey)
         if self._trace.refused_at:
             mentions = (*diagnosis.mentions, mention("refused at", self._trace.refused_at))
             diagnosis = replace(diagnosis, mentions=mentions)
         if diagnosis.phase == "parameter" or not with_rows:
             return diagnosis
-        with torch.no_grad(), as_plain_tensors():
+        with inspecting():
             guesses += [outlying_rows(stored, self._layout) for stored in self._data]
         rows = RowSearch(self._replayer, self._layout, self._trace.symptom).find(guesses)
         return replace(diagnosis, rows=rows or fallback)
@@ -98,7 +96,7 @@ class Findings:
             pass
         is_hidden = symptom == "gradient" and not site.backward
         call, differentiated = catcher.calls.get(birth.call), catcher.calls.get(site.forward_call)
-        with torch.no_grad(), as_plain_tensors():
+        with inspecting():
             evidence = self._evidence(replace(call, site=site), birth) if call else None
             if evidence is None:
                 cause = UNKNOWN

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from fastnan.diagnosis.causes.stored import HUGE_DATA_HINT
@@ -13,10 +12,10 @@ from fastnan.diagnosis.layout import Layout
 from fastnan.diagnosis.operands import summarise
 from fastnan.diagnosis.outliers import Outliers, outliers_in
 from fastnan.diagnosis.record import Diagnosis
+from fastnan.diagnosis.replay.pauses import inspecting
 from fastnan.diagnosis.replay.replayer import Replayer, Step
 from fastnan.diagnosis.rows import RowSearch
 from fastnan.diagnosis.run import RunSoFar
-from fastnan.tensors.torch_internals import as_plain_tensors
 
 # A healthy gradient stays within the first of these multiples of the run's recent peak.
 _SURELY_ORDINARY, _NEVER_ORDINARY = 3, 10
@@ -43,12 +42,12 @@ def explain_spike(
     halfway = math.sqrt(failure.norm * usual_norm)
     replayer.largest_norm = max(replayer.largest_norm, min(halfway, _NEVER_ORDINARY * usual_norm))
     layout = Layout(batch, n_inputs)
-    with torch.no_grad(), as_plain_tensors():
+    with inspecting():
         suspects = list(outliers_in(batch, layout, _SUSPECT_RATIO))
     guesses = [_rows_of(suspects), *(found.rows for found in suspects)]
     rows = RowSearch(replayer, layout, "huge_gradient").find(guesses)
     if rows and (guilty := [part for found in suspects if (part := found.within(rows))]):
-        with torch.no_grad(), as_plain_tensors():
+        with inspecting():
             found = _of_outliers(guilty, layout)
         cause = f"{found.cause}; without {'that row' if len(rows) == 1 else 'them'} the gradient is ordinary"
         return replace(found, cause=cause, rows=rows)
@@ -58,7 +57,7 @@ def explain_spike(
 def outlying_values(batch: Any, n_inputs: int | None = None) -> Diagnosis | None:
     """Name the rows that hold a value orders of magnitude from the rest of its column. Replays nothing."""
     layout = Layout(batch, n_inputs)
-    with torch.no_grad(), as_plain_tensors():
+    with inspecting():
         found = list(outliers_in(batch, layout))
         return _of_outliers(found, layout) if found else None
 

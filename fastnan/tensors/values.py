@@ -52,6 +52,19 @@ def remade(tensor: Tensor, change: Callable[[Tensor], Tensor] = torch.clone) -> 
     return new
 
 
+def laid_out_like(original: Tensor, values: Tensor) -> Tensor:
+    """Return the values with another tensor's strides, since fused kernels insist on aligned ones."""
+    is_comparable = dense(original) is original and dense(values) is values and values.shape == original.shape
+    if not is_comparable or values.stride() == original.stride() or not values.numel():
+        return values
+    sizes = list(zip(original.shape, original.stride(), strict=True))
+    memory = values.new_zeros(1 + sum((size - 1) * stride for size, stride in sizes))
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for _, stride in sizes)
+    result = memory.as_strided(original.shape, original.stride())
+    result[once].copy_(values[once])
+    return result
+
+
 def real(tensor: Tensor) -> Tensor:
     """Return values that can be ordered: a complex tensor's magnitudes."""
     return tensor.abs() if tensor.is_complex() else tensor

@@ -3,6 +3,7 @@
 import copy
 import errno
 import os
+import random
 import subprocess
 import sys
 import zipfile
@@ -227,3 +228,41 @@ def test_the_file_of_version_1_still_replays():
     assert (found.op, found.rows) == (recorded.op, recorded.rows)
     with zipfile.ZipFile(FIXTURE) as archive:
         assert b"/tests/" not in archive.read("archive/data.pkl")
+
+
+def flipped_copies(source, target, count):
+    """Flip one bit at a time, most often in the directory at the end, which no checksum of zip's covers."""
+    contents, rng = source.read_bytes(), random.Random(0)
+    directory = contents.index(b"PK\x01\x02")
+    for _ in range(count):
+        damaged = bytearray(contents)
+        damaged[rng.randrange(rng.choice([0, directory, directory]), len(damaged))] ^= 1 << rng.randrange(8)
+        target.write_bytes(damaged)
+        yield target
+
+
+def test_any_flipped_bit_is_refused(path):
+    for damaged in flipped_copies(path, path.with_name("damaged.pt"), 500):
+        with pytest.raises(IncidentFileError):
+            load_incident(damaged)
+
+
+def test_a_flipped_bit_in_version_1_is_refused_or_harmless(tmp_path):
+    whole, refused = load_incident(FIXTURE), 0
+    for damaged in flipped_copies(FIXTURE, tmp_path / "damaged.pt", 300):
+        try:
+            saved = load_incident(damaged)
+        except IncidentFileError:
+            refused += 1
+        else:
+            assert saved.incident == whole.incident and all(map(torch.equal, saved.batch, whole.batch))
+    assert refused > 100
+
+
+def test_no_failure_under_another_torch_proves_nothing(path):
+    saved = load_incident(path)
+    saved.environment["torch"] = "2.6.0+cu124"
+    assert saved.replay(Pooler(), step).line == marked_line(Pooler)
+    with pytest.warns(UserWarning, match="did not reproduce"):
+        doubt = saved.replay(Pooler(), lambda model, batch: model.fc(batch[0]).sum())
+    assert not doubt and "saved under torch 2.6.0" in str(doubt)

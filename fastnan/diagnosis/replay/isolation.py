@@ -39,7 +39,8 @@ class Isolation:
         self._slots = [(parameter_slots(m), dict(parameter_slots(m).items())) for m in self._modules.names]
         self.parameters = list(dict.fromkeys(p for root in roots for p in root.parameters()))
         self._weights = [(p, p.data, p.grad, p.requires_grad) for p in self.parameters if not is_lazy(p)]
-        self.devices = {*devices, *(parameter.device for parameter in self.parameters)}
+        buffers = [buffer for root in roots for buffer in root.buffers()]
+        self.devices = {*devices, *(tensor.device for tensor in (*self.parameters, *buffers))}
         self._random = RandomState.capture(self.devices)
         self._rewinds = generator_rewinds(self._modules.custom)
 

@@ -1,5 +1,6 @@
 """What the diagnosis needs to know about torch's operators."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -39,6 +40,7 @@ MASK_READERS = SOFTMAXES | names("logsumexp logaddexp logcumsumexp")
 # These update the running statistics without declaring it.
 _BATCH_NORMS = names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 _RUNNING_STATISTICS = ((3, "running_mean"), (4, "running_var"))
+_FUSED = re.compile("attention|ctc_loss|(batch|layer|group|rms)_norm(?!_(gather_|update_)?stats)")
 _UNDECLARED_VIEWS = names("unsafe_view unsafe_split unsafe_split_with_sizes")
 
 
@@ -65,6 +67,11 @@ class Operator:
         """Whether it factorises, inverts or solves with a matrix."""
         is_product = self.name in ("linalg_vector_norm", "linalg_cross", "linalg_matrix_exp")
         return self.name.startswith(("linalg_", "cholesky", "triangular_solve")) and not is_product
+
+    def auxiliary(self, result: Any) -> list[Tensor]:
+        """List the results that a fused kernel keeps for its backward pass. They may hold anything."""
+        is_fused = _FUSED.search(self.name) and "backward" not in self.name
+        return list(tensors_among(result[1:])) if is_fused and isinstance(result, tuple) else []
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """List the arguments that a call changes in place."""
@@ -97,3 +104,9 @@ def tensors_among(arguments: Iterable[Any]) -> Iterator[Tensor]:
             yield argument
         elif isinstance(argument, list | tuple):
             yield from tensors_among(argument)
+
+
+def devices_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[torch.device]:
+    """Return the devices that a call reads from, or is told to make its result on."""
+    named = {torch.device(kwargs["device"])} if kwargs.get("device") is not None else set()
+    return named | {tensor.device for tensor in tensors_among((*args, *kwargs.values()))}

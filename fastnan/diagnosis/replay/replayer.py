@@ -3,10 +3,10 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,12 +14,15 @@ from torch import Tensor, nn
 
 from fastnan.diagnosis.replay.isolation import Isolation, module_paths
 from fastnan.diagnosis.replay.operators import Operator
+from fastnan.diagnosis.replay.pauses import Window
 from fastnan.diagnosis.replay.sandbox import CollectiveInReplayError, Sandbox
+from fastnan.tensors.interrupts import uninterrupted
 from fastnan.tensors.nested import map_tensors, tensors_in
 from fastnan.tensors.torch_internals import as_plain_tensors, is_custom_function
-from fastnan.tensors.values import floats, is_finite, only_minus_inf, real, remade
+from fastnan.tensors.values import floats, is_finite, magnitude, only_minus_inf, real, remade
 
 Step = Callable[[Any, Any], Any]
+Setting = Callable[[], AbstractContextManager[Any]]
 Symptom = Literal["error", "loss", "gradient", "buffer", "huge_gradient"]
 _NOT_THE_STEPS_FAULT = (CollectiveInReplayError, torch.OutOfMemoryError, MemoryError)
 
@@ -32,6 +35,23 @@ class Failure:
     tensors: Sequence[Tensor] = ()  # the ones that show it
     error: Exception | None = None
     norm: float = math.nan  # of a huge gradient
+
+
+@dataclass
+class Reading:
+    """The sizes of a replay's loss and gradient; NaN where it did not get that far."""
+
+    symptom: Symptom | None = None
+    loss: float = math.nan
+    norm: float = math.nan
+
+
+class _Means(NamedTuple):
+    """What one replay runs with."""
+
+    sandbox: Sandbox
+    window: Window
+    stand_ins: list[nn.Parameter] | None
 
 
 class Observer(Protocol):
@@ -62,7 +82,7 @@ class Replayer:
         self._backward, self._caller_has_grad = backward, torch.is_grad_enabled()
         self.paths = module_paths(model, also)
         self._model, self._step, self._thorough = model, step, thorough
-        with torch.inference_mode(False):
+        with uninterrupted(), torch.inference_mode(False):
             self._isolation = Isolation([model, *also], {tensor.device for tensor in tensors_in(batch)})
         self._stands_in = False
 
@@ -71,14 +91,31 @@ class Replayer:
         with self.replay(batch, backward=backward) as failure:
             return replace(failure, tensors=()) if failure else None
 
-    @contextmanager
+    def measure(self, setting: Setting = nullcontext, *, backward: bool = True) -> Reading:
+        """Replay the batch, and read the size of the loss and the gradient."""
+        reading = Reading()
+        with self._replay(self.batch, None, backward, setting, reading) as failure:
+            reading.symptom = failure.symptom if failure else None
+        return reading
+
     def replay(
-        self, batch: Any, observer: Observer | None = None, *, backward: bool = True
+        self,
+        batch: Any,
+        observer: Observer | None = None,
+        *,
+        backward: bool = True,
+        setting: Setting = nullcontext,  # a change that holds for this replay only
+    ) -> AbstractContextManager[Failure | None]:
+        """Replay, and hold the state that the step left until the block ends. Ctrl-C waits for that too."""
+        return self._replay(batch, observer, backward, setting, None)
+
+    @contextmanager
+    def _replay(
+        self, batch: Any, observer: Observer | None, backward: bool, setting: Setting, reading: Reading | None
     ) -> Iterator[Failure | None]:
-        """Replay, and hold the state that the step left until the block ends."""
         while True:
-            sandbox = Sandbox(observer.run if observer else None)
-            with self._isolation.replaying(), ExitStack() as stack:
+            sandbox, window = Sandbox(observer.run if observer else None), Window()
+            with uninterrupted(), self._isolation.replaying(), setting(), ExitStack() as stack:
                 stack.callback(sandbox.undo)
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
                 # Some layers take another path without gradients.
@@ -89,49 +126,47 @@ class Replayer:
                     with torch.no_grad(), as_plain_tensors():
                         observer.start(own_batch)
                 try:
-                    failure = self._attempt(own_batch, sandbox, stand_ins, backward)
+                    failure = self._attempt(own_batch, _Means(sandbox, window, stand_ins), backward, reading)
                 except _StartAgain:
                     continue
                 with torch.no_grad(), as_plain_tensors():
                     yield failure
                 return
 
-    def _attempt(
-        self, batch: Any, sandbox: Sandbox, stand_ins: list[nn.Parameter] | None, backward: bool
-    ) -> Failure | None:
+    def _attempt(self, batch: Any, means: _Means, backward: bool, reading: Reading | None) -> Failure | None:
         try:
-            with sandbox:
-                results = _results(run_step(self._step, self._model, batch))
+            with means.sandbox:
+                results = _results(means.window.call(run_step, self._step, self._model, batch))
             if self._backward and any(result.numel() != 1 for result in results):
                 self._backward = False
                 raise _StartAgain
             if bad := _failing(results, _is_finite_or_mask if self.allows_masks else is_finite):
                 return Failure("loss", bad)
-            gradients = self._gradients(results, sandbox, stand_ins) if backward and self._backward else []
+            gradients = self._gradients(results, means) if backward and self._backward else []
         except (*_NOT_THE_STEPS_FAULT, _StartAgain):
             raise
         except Exception as error:
             return Failure("error", error=error)
-        if bad := _failing(gradients, is_finite):
+        with torch.no_grad(), as_plain_tensors():
+            norms = list(map(_norm, gradients)) if self._thorough or reading else []
+            if reading:
+                reading.loss, reading.norm = sum(map(magnitude, results)), math.hypot(*norms)
+        if not (norms and all(map(math.isfinite, norms))) and (bad := _failing(gradients, is_finite)):
             return Failure("gradient", bad)
         if self._thorough:
             changes = list(self._isolation.snapshot.float_buffers())
             sound = [c.now for c in changes if c.before is None or not _failing([c.before], is_finite)]
             if bad := _failing(sound, is_finite):
                 return Failure("buffer", bad)
-            with torch.no_grad(), as_plain_tensors():
-                norms = list(map(_norm, gradients))
-            if (norm := math.hypot(*norms)) == math.inf or norm > self.largest_norm:
-                return Failure("huge_gradient", [gradients[norms.index(max(norms))]], norm=norm)
+            if math.inf in norms or math.hypot(*norms) > self.largest_norm:
+                return Failure("huge_gradient", [gradients[norms.index(max(norms))]], norm=math.hypot(*norms))
         return None
 
-    def _gradients(
-        self, losses: list[Tensor], sandbox: Sandbox, stand_ins: list[nn.Parameter] | None
-    ) -> list[Tensor]:
+    def _gradients(self, losses: list[Tensor], means: _Means) -> list[Tensor]:
         losses = [loss for loss in losses if loss.requires_grad]
         nodes = _graph(losses)
         # A Function may call backward() itself, as reentrant checkpoints do, and that feeds the real weights.
-        if stand_ins is None and any(map(is_custom_function, nodes)):
+        if means.stand_ins is None and any(map(is_custom_function, nodes)):
             self._stands_in = True
             raise _StartAgain
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
@@ -141,17 +176,20 @@ class Replayer:
             for kind in {"cpu", *(device.type for device in self._isolation.devices)}:
                 if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
-            stack.enter_context(sandbox)
-            if stand_ins is None:
-                found = torch.autograd.grad(losses, weights, allow_unused=True) if weights else ()
+            stack.enter_context(means.sandbox)
+            if means.stand_ins is None:
+                found = (
+                    means.window.call(torch.autograd.grad, losses, weights, allow_unused=True)
+                    if weights
+                    else ()
+                )
                 return [gradient for gradient in found if gradient is not None]
             for leaf in leaves:
                 stack.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
-            torch.autograd.backward(losses)
-            return [
-                weight.grad for weight in dict.fromkeys([*stand_ins, *weights]) if weight.grad is not None
-            ]
+            means.window.call(torch.autograd.backward, losses)
+            trained = dict.fromkeys([*means.stand_ins, *weights])
+            return [weight.grad for weight in trained if weight.grad is not None]
 
 
 class _StartAgain(Exception):

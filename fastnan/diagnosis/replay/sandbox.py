@@ -1,11 +1,14 @@
 """The dispatch mode under which every replay runs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import UntypedStorage
 
-from fastnan.diagnosis.replay.operators import Operator, describe, tensors_among
+from fastnan.diagnosis.replay.operators import Operator, describe, devices_of, tensors_among
+from fastnan.tensors.randomness import RandomState
 from fastnan.tensors.torch_internals import DispatchMode, as_plain_tensors, storage_id
 from fastnan.tensors.values import dense
 
@@ -27,6 +30,8 @@ class Sandbox(DispatchMode):
         self._runner = runner
         self._free_to_write: set[int] = set()
         self._originals: list[tuple[UntypedStorage, UntypedStorage]] = []
+        self._rewinds: list[Callable[[], Any]] = []
+        self._drawn_on = {torch.device("cpu")}
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -40,6 +45,8 @@ class Sandbox(DispatchMode):
         with as_plain_tensors():
             if operator.writes and not operator.is_view:
                 self._keep_originals(operator, args, kwargs)
+            if operator.is_random:
+                self._keep_generators(args, kwargs)
             runner = self._runner
             result = operator.function(*args, **kwargs) if runner is None else runner(operator, args, kwargs)
             # What `lift_fresh` returns may be the memory of a NumPy array.
@@ -54,8 +61,19 @@ class Sandbox(DispatchMode):
                 self._free_to_write.add(storage_id(values))
                 self._originals.append((values.untyped_storage(), values.untyped_storage().clone()))
 
+    def _keep_generators(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The step may draw from a generator of its own, or on a device that the model is not on."""
+        generator = kwargs.get("generator")
+        if generator is not None:
+            self._rewinds.append(partial(generator.set_state, generator.get_state()))
+        elif new := devices_of(args, kwargs) - self._drawn_on:
+            self._drawn_on |= new
+            self._rewinds.append(RandomState.capture(new).restore)
+
     def undo(self) -> None:
-        """Put back what was overwritten."""
+        """Put back what was overwritten, and what was drawn."""
+        while self._rewinds:
+            self._rewinds.pop()()
         while self._originals:
             storage, original = self._originals.pop()
             if storage.nbytes() == original.nbytes():

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastnan.diagnosis.replay.operators import Operator, tensors_among
+from fastnan.diagnosis.replay.operators import Operator, devices_of, tensors_among
 from fastnan.diagnosis.tracing.sites import Site, SiteFinder
 from fastnan.tensors.randomness import random_state_kept
-from fastnan.tensors.values import dense
+from fastnan.tensors.values import dense, laid_out_like
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: list[Tensor] = field(default_factory=list)  # its results, then other tensors that it changed
+    auxiliary: list[Tensor] = field(default_factory=list)  # the outputs that only its backward reads
     overwritten: dict[int, Tensor] = field(default_factory=dict)  # by the id of the copy among the arguments
 
     @property
@@ -48,10 +49,11 @@ class Call:
 
         def changed(value: Any) -> Any:
             new = change(value)
-            return new.clone() if new is value and id(value) in written else new
+            new = new.clone() if new is value and id(value) in written else new
+            return laid_out_like(value, new) if isinstance(value, Tensor) else new
 
         trial = self.with_arguments(changed)
-        devices = {tensor.device for tensor in self.operands}
+        devices = devices_of(self.args, self.kwargs)
         try:
             with random_state_kept(devices) if self.operator.is_random else nullcontext():
                 result = self.operator.function(*trial.args, **trial.kwargs)
@@ -89,7 +91,7 @@ class CallObserver:
             return operator.function(*args, **kwargs)
         call = Call(self._count, operator, self._sites.locate(operator.name, self._count), args, kwargs)
         written = [] if operator.is_view else operator.written(args, kwargs)
-        if copies := {id(tensor): tensor.clone() for tensor in written if dense(tensor) is not None}:
+        if copies := {id(t): laid_out_like(t, t.clone()) for t in written if dense(t) is not None}:
             call = call.with_arguments(lambda value: copies.get(id(value), value))
             call.overwritten = {id(copies[id(tensor)]): tensor for tensor in written if id(tensor) in copies}
         try:
@@ -97,7 +99,7 @@ class CallObserver:
         except Exception:
             self.raised(call)
             raise
-        call.outputs = _outputs(result, written)
+        call.outputs, call.auxiliary = _outputs(result, written), operator.auxiliary(result)
         self.ran(call)
         return result
 

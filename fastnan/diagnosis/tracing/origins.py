@@ -125,7 +125,7 @@ def newborn(call: Call, output: int, kind: Kind, elements: Tensor) -> Origin:
 
 def _is_masking_number(operand: Tensor, elements: Tensor) -> bool:
     """Tell whether the -inf is a mask's -1e9 or `finfo.min` that overflowed."""
-    if floats(operand) is None:
-        return False
-    values = torch.masked_select(operand.to(elements.device), elements)
+    if floats(operand) is None or operand.numel() == 1:
+        return bool(floats(operand) is not None and elements.sum() > 1 and operand.item() <= _MASKING_NUMBER)
+    values = torch.masked_select(operand, elements)
     return len(values) > 1 and bool(values.amin() == values.amax() <= _MASKING_NUMBER)

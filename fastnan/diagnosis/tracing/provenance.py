@@ -54,7 +54,10 @@ class Tracer(CallObserver):
         is_test = name == _TO_PYTHON or any(output.dtype is torch.bool for output in call.outputs)
         if (is_test or call.operator.is_decomposition) and (origin := self._origin_of_operands(call)):
             self.tested = call.site, origin
-        if spoiled := [index for index, output in enumerate(call.outputs) if not is_finite(output)]:
+        for values in map(floats, call.auxiliary):
+            if values is not None:
+                self._shadow.ignore(values)
+        if spoiled := [index for index, output in enumerate(call.outputs) if self._is_spoiled(output)]:
             self._hand_on(call, spoiled)
 
     def raised(self, call: Call) -> None:
@@ -68,9 +71,13 @@ class Tracer(CallObserver):
             role = Role.POSSIBLE_MASK if stored.holder in ("batch", "parameter") else Role.MASK
         self._shadow.label(memory, Origin(replace(stored, values=stored.values.detach().clone()), role))
 
+    def _is_spoiled(self, tensor: Tensor) -> bool:
+        values = floats(tensor)
+        return values is not None and not is_finite(values) and not self._shadow.ignores(values)
+
     def _read(self, tensor: Tensor, memory: Tensor) -> Parts:
         values, place = floats(tensor), floats(memory)
-        if values is None or place is None or is_finite(values):
+        if values is None or place is None or self._shadow.ignores(place) or is_finite(values):
             return {}
         if not self._shadow.origins(place):
             self._adopt(Stored("unknown", values), place)

@@ -40,6 +40,15 @@ class Shadow:
 
     def __init__(self) -> None:
         self._labels = WeakIdKeyDictionary()
+        self._ignored = WeakIdKeyDictionary()
+
+    def ignore(self, values: Tensor) -> None:
+        """Declare that whatever this tensor's memory holds is nobody's fault."""
+        self._ignored[values.untyped_storage()] = True
+
+    def ignores(self, values: Tensor) -> bool:
+        """Tell whether that was declared."""
+        return values.untyped_storage() in self._ignored
 
     def origins(self, values: Tensor) -> list[Origin]:
         """List the origins that were ever written to this tensor's memory."""

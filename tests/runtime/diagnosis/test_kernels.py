@@ -1,0 +1,71 @@
+"""A replay suits an accelerator's kernels: their strides, their scratch outputs and their generators."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastnan.diagnosis import diagnose
+from fastnan.tensors.values import laid_out_like
+from tests.runtime.diagnosis.support import Net, data, mean_step
+
+ATTENTION = "_scaled_dot_product_efficient_attention"
+
+
+def scores(q, k, bias):
+    if any(stride % 4 for stride in bias.stride()[:3]):
+        raise RuntimeError("attn_bias is not correctly aligned")
+    return q @ k.mT + bias
+
+
+def attend(q, k, v, bias, *options, scale=None):
+    """As on CUDA, the logsumexp is padded with +inf."""
+    logits, seed = scores(q, k, bias), torch.zeros((), dtype=torch.long)
+    return logits.softmax(-1) @ v, F.pad(logits.logsumexp(-1), (0, 3), value=math.inf), seed, seed.clone()
+
+
+def attend_backward(grad, q, k, v, bias, out, logsumexp, *options, scale=None):
+    weights = (scores(q, k, bias) - logsumexp[..., :-3, None]).exp()
+    slope = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True))
+    return slope @ k, slope.mT @ q, weights.mT @ grad, None
+
+
+@pytest.fixture
+def fused_attention():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(ATTENTION, attend, "CPU")
+    library.impl(f"{ATTENTION}_backward", attend_backward, "CPU")
+    yield getattr(torch.ops.aten, ATTENTION)
+    library._destroy()
+
+
+@pytest.mark.parametrize("masked", [0, -1e4, -math.inf])
+def test_a_fused_kernels_padding_and_mask_are_not_blamed(fused_attention, masked):
+    def forward(net, x, y):
+        heads = net.fc(x)[:, None]
+        bias = torch.full((5, 8), masked, dtype=x.dtype).triu(1)[:, :5].expand(8, 1, 5, 5)
+        return (fused_attention(heads, heads, heads, bias, True)[0][:, 0] * y).square().sum((1, 2)).sqrt()
+
+    x, y = data(5)
+    y[2] = 0
+    found = diagnose(Net(forward), mean_step, (x, y))
+    assert (found.op, found.rows) == ("sqrt", (2,))
+
+
+def test_values_take_the_strides_of_padded_and_expanded_tensors():
+    original = torch.randn(3, 8)[:, :5].expand(2, 3, 5)
+    copy = laid_out_like(original, original * 2)
+    assert copy.stride() == (0, 8, 1) and torch.equal(copy, original * 2)
+
+
+def test_a_generator_that_only_the_step_holds_is_rewound():
+    generator = torch.Generator().manual_seed(1)
+    before = generator.get_state()
+
+    def step(model, batch):
+        return (model(batch[0]) * torch.rand(8, 4, generator=generator)).abs().log().mean()
+
+    assert diagnose(nn.Linear(4, 4, bias=False), step, data(zero=[1])).rows == (1,)
+    assert torch.equal(generator.get_state(), before)
