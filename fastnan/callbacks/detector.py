@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from fastnan.callbacks.base import TrainingCallback
-from fastnan.callbacks.fastai_internals import is_inferring, unwrap_batches, wrap_batches
+from fastnan.callbacks.fastai_internals import is_fitting, is_inferring, unwrap_batches, wrap_batches
 from fastnan.detector import Ignored, NanDetector, Sighting
 from fastnan.settings import require_flags
 from fastnan.tensors.ranks import bare
@@ -13,12 +13,19 @@ from fastnan.tensors.ranks import bare
 @dataclass
 class _State:
     options: tuple[bool, bool, Ignored | Iterable[Ignored]]
-    detector: NanDetector | None = None
+    detector: NanDetector | None = None  # of the latest fit or prediction
+    of_fit: NanDetector | None = None
+    is_predicting: bool = False
     norms_logged: bool = False
+
+    @property
+    def shown(self) -> NanDetector | None:
+        """A prediction that saw nothing does not hide what the fit before it saw."""
+        return self.detector if self.detector is not None and self.detector.first else self.of_fit
 
 
 class NanDetectorCallback(TrainingCallback):
-    """Watch every module's outputs and gradients during a fit, alone or beside `NanGuard`."""
+    """Watch every module's outputs and gradients in a fit, `validate`, `get_preds` or `predict`."""
 
     order = -1001  # ahead of the guard, which clears the gradients of a bad batch
 
@@ -34,33 +41,42 @@ class NanDetectorCallback(TrainingCallback):
 
     @property
     def first(self) -> Sighting | None:
-        """The first non-finite output or gradient of the latest fit."""
-        detector = self._detector_state.detector
+        """The first non-finite output or gradient of the latest prediction, or else of the latest fit."""
+        detector = self._detector_state.shown
         return None if detector is None else detector.first
 
     @property
     def first_forward(self) -> Sighting | None:
         """The first non-finite output."""
-        detector = self._detector_state.detector
+        detector = self._detector_state.shown
         return None if detector is None else detector.first_forward
 
     @property
     def first_backward(self) -> Sighting | None:
         """The first non-finite gradient."""
-        detector = self._detector_state.detector
+        detector = self._detector_state.shown
         return None if detector is None else detector.first_backward
 
     def reset(self) -> None:
         """Forget what was seen, and keep watching."""
-        self._detector_state.norms_logged = False
-        if self._detector_state.detector is not None:
-            self._detector_state.detector.reset()
+        state = self._detector_state
+        state.norms_logged = False
+        for detector in filter(None, (state.detector, state.of_fit)):
+            detector.reset()
+
+    def before_fit(self) -> None:
+        # Predictions fire this too, and a callback may ask for them in the middle of a fit.
+        if not self._is_inside_a_fit():
+            self._detector_state.detector, self._detector_state.is_predicting = None, is_inferring(self.learn)
 
     def before_train(self) -> None:
         state = self._detector_state
-        if self.learn.train_iter == 0:
+        if state.detector is None:  # by now other callbacks have wrapped or changed the model
             state.detector, state.norms_logged = NanDetector(bare(self.learn.model), *state.options), False
+            state.of_fit = state.of_fit if state.is_predicting else state.detector
         wrap_batches(self.learn, self._run_batch)
+
+    before_validate = before_train
 
     def after_backward(self) -> None:
         state = self._detector_state
@@ -68,9 +84,16 @@ class NanDetectorCallback(TrainingCallback):
             state.detector._detach()  # so that the guard's replay goes unwatched
             state.norms_logged = state.norms_logged or state.detector._log_gradient_norms()
 
-    def after_fit(self) -> None:
-        if not is_inferring(self.learn):
+    def after_validate(self) -> None:
+        if not is_fitting():
             self._let_go()
+
+    def after_fit(self) -> None:
+        if not self._is_inside_a_fit():
+            self._let_go()
+
+    def _is_inside_a_fit(self) -> bool:
+        return is_inferring(self.learn) and is_fitting()
 
     def _run_batch(self, run: Callable[[], None]) -> None:
         """Hooks last for one batch, so that no exception can leave one behind."""

@@ -14,13 +14,15 @@ from torch import nn
 from fastnan.callbacks import items
 from fastnan.callbacks.base import RaiseAfterFit, TrainingCallback, say_beside_bar
 from fastnan.callbacks.neighbours import find, mute_for_batch
+from fastnan.diagnosis.record import printable
 from fastnan.incident import NonFiniteError
 from fastnan.reporting.log import counted
 from fastnan.settings import require_flags
-from fastnan.tensors.nested import batch_size, nonfinite_rows, select_rows
+from fastnan.tensors.nested import Layout, holds_nonfinite, spell
 from fastnan.tensors.ranks import Ranks
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_FEW_ROWS = 4  # up to here, ordinary labels often happen to number the rows
 
 
 @dataclass
@@ -42,6 +44,7 @@ class _State:
     valid_items: set[int] = field(default_factory=set)
     n_dropped: int = 0
     reported: bool = False
+    reported_doubt: bool = False
     current: _Pass | None = None
     unmute: Callable[[], None] | None = None
 
@@ -79,7 +82,7 @@ class DropNanRows(TrainingCallback):
 
     def before_fit(self) -> None:
         self._let_go()
-        self._drop_state.reported = False
+        self._drop_state.reported = self._drop_state.reported_doubt = False
 
     def before_train(self) -> None:
         self._start_pass()
@@ -95,17 +98,19 @@ class DropNanRows(TrainingCallback):
             return
         if learn.iter == 0:
             items.note_order(current.dl)
-        n_rows = batch_size((learn.xb, learn.yb))
-        bad = nonfinite_rows((learn.xb if state.inputs else (), learn.yb if state.targets else ()), n_rows)
-        self._record(current, bad, n_rows)
-        kept = self._agree(sorted(set(range(n_rows)).difference(bad)), n_rows)
-        if not kept:
+        batch, n_inputs = (*learn.xb, *learn.yb), len(learn.xb)
+        layout = Layout(batch, n_inputs, len(items.drawn_items(current.dl, learn.iter)) or None)
+        bad = self._bad_rows(layout)
+        self._record(current, bad, layout.size)
+        kept = self._agree(sorted(set(range(layout.size)).difference(bad)), layout)
+        if kept is None:
             state.unmute = mute_for_batch(learn)
             raise CancelBatchException
         current.batches_run += 1
-        if kept != list(range(n_rows)):
-            learn.xb, learn.yb = (select_rows(side, kept, n_rows) for side in (learn.xb, learn.yb))
-            items.note_kept_rows(current.dl, learn.iter, kept)
+        if kept != list(range(layout.size)):
+            batch = layout.select(kept)
+            learn.xb, learn.yb = batch[:n_inputs], batch[n_inputs:]
+            items.note_kept_rows(current.dl, items.KeptRows(learn.iter, kept, layout.size))
 
     def after_train(self) -> None:
         state, current = self._drop_state, self._drop_state.current
@@ -134,28 +139,57 @@ class DropNanRows(TrainingCallback):
         self._drop_state.current = _Pass(self.learn.dl)
         items.track(self.learn.dl)
 
+    def _bad_rows(self, layout: Layout) -> list[int]:
+        """The rows to drop. None are, where that could change what the others mean."""
+        state, learn = self._drop_state, self.learn
+        if not holds_nonfinite((learn.xb if state.inputs else (), learn.yb if state.targets else ())):
+            return []
+        watched = {"input": state.inputs, "target": state.targets}
+        paths = [path for path in layout.nonfinite_paths() if watched[layout.side(path)]]
+        bad = sorted({row for path in paths for row in layout.nonfinite_rows(path)})
+        doubt = layout.doubt_for_training()
+        # An item cannot know its place in a batch, so only the user's collation can pair rows.
+        if not doubt and layout.size > _FEW_ROWS and not items.collates_plainly(learn.dl):
+            pairing = layout.relates_rows()
+            doubt = None if pairing is None else f"{spell('batch', pairing)} may pair its rows"
+        if not doubt and not bad:
+            doubt = f"all of its rows share {spell('batch', paths[0])}"
+        if doubt and not state.reported_doubt:
+            state.reported_doubt = True
+            where = f"batch {learn.iter} of epoch {learn.epoch}"
+            message = f"DropNanRows left {where} whole, though it holds non-finite values: {doubt}"
+            say_beside_bar(learn, printable(f"{message}. NanGuard() skips such batches"))
+        return [] if doubt else bad
+
     def _record(self, current: _Pass, bad: list[int], n_rows: int) -> None:
         state, learn = self._drop_state, self.learn
         current.rows_seen += n_rows
         current.rows_dropped += len(bad)
         state.n_dropped += len(bad)
-        if bad and (indices := items.batch_items(current.dl, learn.iter, n_rows)):
-            (state.train_items if learn.training else state.valid_items).update(indices[row] for row in bad)
+        if not bad:
+            return
+        known = state.train_items if learn.training else state.valid_items
+        # Matching rows with items may load them again, so it is not done for those already listed.
+        n_listed = sum(item in known for item in items.drawn_items(current.dl, learn.iter))
+        is_worth_it = n_listed != len(bad) or items.collates_plainly(current.dl)
+        if is_worth_it and (indices := items.batch_items(current.dl, learn.iter, n_rows)):
+            known.update(indices[row] for row in bad)
 
-    def _agree(self, kept: list[int], n_rows: int) -> list[int]:
-        """The rows to go on with; none if any rank has too few, since a rank cannot skip alone."""
+    def _agree(self, kept: list[int], layout: Layout) -> list[int] | None:
+        """The rows to go on with; None if any rank has too few, since a rank cannot skip alone."""
         learn, ranks = self.learn, Ranks(self.learn.model)
-        too_few = len(kept) < n_rows and len(kept) < 2 and (not kept or self._needs_two_rows())
+        too_few = len(kept) < layout.size and len(kept) < 2 and (not kept or self._needs_two_rows())
         if ranks.count == 1:
-            return [] if too_few else kept
+            return None if too_few else kept
         counts = torch.zeros(ranks.count, device=next(learn.model.parameters()).device)
-        counts[ranks.own] = 0 if too_few else len(kept) * ranks.count
+        counts[ranks.own] = 0 if too_few else max(len(kept), 1) * ranks.count
         sizes = [round(size) for size in ranks.mean(counts)]
         if min(sizes) == 0:
-            return []
+            return None
         # Accumulation counts rows and metrics gather them, so there the ranks need equal batches.
         in_lockstep = not learn.training or find(learn, GradientAccumulation) or learn.recorder.train_metrics
-        return list(islice(cycle(kept), max(sizes))) if in_lockstep else kept
+        can_fill = in_lockstep and not layout.doubt_for_training()
+        return list(islice(cycle(kept), max(sizes))) if can_fill else kept
 
     def _needs_two_rows(self) -> bool:
         learn = self.learn

@@ -67,9 +67,18 @@ def epoch_order(dl: Any) -> Sequence[int] | None:
 
 def is_exporting() -> bool:
     """Is `Learner.export` among the callers?"""
+    return _is_called_from("export")
+
+
+def is_fitting() -> bool:
+    """Is `Learner.fit` among the callers? No state says so, since an exception leaves it all behind."""
+    return _is_called_from("fit")
+
+
+def _is_called_from(method: str) -> bool:
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "export" and frame.f_globals.get("__name__") == Learner.__module__:
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") == Learner.__module__:
             return True
         frame = frame.f_back
     return False

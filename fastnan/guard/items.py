@@ -74,7 +74,7 @@ class ItemTracker:
             return None
         if len(drawn) == 1:
             return list(drawn) * n_rows
-        if loader.batch_sampler is None or _keeps_the_order(loader.collate_fn):
+        if loader.batch_sampler is None or keeps_the_order(loader.collate_fn):
             return list(drawn) if len(drawn) == n_rows else None
         try:
             with without_trace(loader.dataset, loader.collate_fn):
@@ -143,7 +143,8 @@ def _is_from(value: Any, *packages: str) -> bool:
     return str(type(value).__module__).partition(".")[0] in packages
 
 
-def _keeps_the_order(collate: Any) -> bool:
+def keeps_the_order(collate: Any) -> bool:
+    """Tell whether a collate function is known to make one row of each item, in their order."""
     if _is_from(collate, "transformers"):  # the Trainer wraps the user's collator
         collate = getattr(collate, "data_collator", collate)
     return str(getattr(collate, "__module__", "")).startswith(_KEEP_THE_ORDER)

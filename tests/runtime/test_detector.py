@@ -1,11 +1,13 @@
 import math
 
+import pandas as pd
 import pytest
 import torch
+from fastai.tabular.all import TabularDataLoaders, tabular_learner
 from torch import nn
 
 from fastnan import NanDetector, NanDetectorCallback, NanGuard
-from tests.runtime.learners import assert_identical, good_batch, learner_on, pattern
+from tests.runtime.learners import assert_identical, good_batch, learner_on, on, pattern, silenced
 
 
 class Apply(nn.Module):
@@ -111,3 +113,34 @@ def test_callback_alone_or_beside_the_guard(guarded, caplog):
     assert [incident.diagnosis.rows for incident in guard.incidents] == [(2,)] * guarded
     detector.reset()
     assert detector.first is None
+
+
+@pytest.mark.parametrize("method", ["get_preds", "validate"])
+def test_callback_in_a_prediction(method):
+    learn, detector = learner_on(pattern(".."), valid=pattern(".x")), NanDetectorCallback()
+    getattr(learn, method)(dl=learn.dls.valid, cbs=[detector])
+    assert (detector.first.module, detector.first.inherited) == ("0", True)
+    getattr(learn, method)(dl=learn.dls.train, cbs=[detector])
+    assert detector.first is None and hook_count(learn.model) == 0 and "_do_one_batch" not in vars(learn)
+
+
+def test_callback_in_predict_after_a_fit():
+    frame = pd.DataFrame({"age": torch.randn(20).numpy(), "y": torch.randn(20).numpy()})
+    dls = TabularDataLoaders.from_df(frame, cont_names=["age"], y_names="y", bs=4)
+    detector = NanDetectorCallback()
+    learn = silenced(tabular_learner(dls, layers=[2], cbs=detector))
+    learn.fit(1)
+    assert detector.first is None
+    learn.predict(pd.Series({"age": math.nan}))
+    assert detector.first.module == "bn_cont"
+
+
+def test_what_a_fit_saw_outlasts_predictions_during_and_after_it():
+    detector = NanDetectorCallback()
+    learn = learner_on(pattern("x."), cbs=detector)
+    learn.fit(
+        1, cbs=[NanGuard(), on("after_epoch", lambda learn: learn.get_preds(dl=learn.dls.valid, inner=True))]
+    )
+    seen = detector.first
+    learn.get_preds(dl=learn.dls.valid)
+    assert seen is not None and detector.first is seen

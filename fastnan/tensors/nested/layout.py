@@ -78,6 +78,18 @@ class Layout:
         """List the tensors that hold a NaN or inf."""
         return list(self._nonfinite)
 
+    def relates_rows(self) -> Path | None:
+        """Find a tensor that looks as if it paired rows: a target that orders them, or a symmetric matrix."""
+        targets = [path for path in self.tensors if self.side(path) == "target"]
+        for path, tensor in self.tensors.items():
+            values = tensor.as_subclass(Tensor)
+            if targets == [path] and is_index(values) and values.shape == (self.size,):
+                if sorted(values.tolist()) == list(range(self.size)):
+                    return path
+            elif values.shape == (self.size, self.size) and torch.equal(values, values.T):
+                return path
+        return None
+
     def by_row(self, tensor: Tensor, path: Path | None = None) -> Tensor | None:
         """View one of the batch's tensors, or its like, with rows first. None if it has no such axis."""
         paths = [p for p, own in self.tensors.items() if own.shape == tensor.shape and path in (None, p)]
@@ -98,17 +110,15 @@ class Layout:
         """Copy the batch, with `rows` left out."""
         return self.select(sorted(set(range(self.size)) - set(rows)))
 
-    def values_by_row(self) -> list[dict[Path, Tensor]]:
-        """List each row's tensors, as a batch of that row alone would hold them. Shared ones are left out."""
-        return [
-            dict(found for path, part in self._parts.items() for found in part.alone(row, path))
-            for row in range(self.size)
-        ]
+    def values_of(self, row: int) -> dict[Path, Tensor]:
+        """One row's own tensors. Their paths leave out its place in any list of samples."""
+        return dict(found for path, part in self._parts.items() for found in part.alone(row, path))
 
     def repeated_rows(self) -> Rows:
         """List the rows whose first input equals another row's."""
         keys = []
-        for tensors in map(list, map(dict.values, self.values_by_row())):
+        for row in range(self.size):
+            tensors = list(self.values_of(row).values())
             if not tensors or tensors[0].layout is not torch.strided:
                 return ()
             values = real(tensors[0].detach().as_subclass(Tensor)).flatten().cpu().double()

@@ -68,6 +68,9 @@ class Listed(Part):
             return self.node[list(rows)]
         return rebuilt(self.node, {place: self.node[row] for place, row in enumerate(rows)})
 
+    def alone(self, row: int, path: Path) -> Iterator[tuple[Path, Tensor]]:
+        return tensors_with_paths(self.node[row], path)
+
 
 @dataclass
 class Stacked(Part):

@@ -6,6 +6,8 @@ from fastai.torch_core import TensorImage
 from torch import nn
 
 from fastnan import DropNanRows, NanGuard, NonFiniteError
+from fastnan.tensors.nested import tensors_in
+from tests.runtime.batches import SEPARABLE, TIED, images, labels, samples
 from tests.runtime.diabetes import diabetes_learner, valid_loss
 from tests.runtime.learners import (
     NAN,
@@ -98,3 +100,52 @@ def test_wrong_arguments():
         DropNanRows(inputs=False, targets=False)
     with pytest.raises(ValueError, match="True or False"):
         DropNanRows("inputs")
+
+
+class Recording(nn.Linear):
+    """Takes any batch, and keeps what it was given."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen = []
+
+    def forward(self, batch):
+        self.seen += [batch] * self.training
+        return self.weight.sum()
+
+
+def fit_collated(collate, n=4, bad=(1,)):
+    """Return the first input that the model saw, and the callback."""
+    loader = torch.utils.data.DataLoader(samples(2 * n, bad), n, collate_fn=collate)
+    learn, drop = learner_on([good_batch()], Recording(), lambda pred, y: pred), DropNanRows()
+    learn.dls.loaders[0] = loader
+    learn.fit(1, cbs=drop)
+    return learn.model.seen[0], drop
+
+
+PAIRS = [name for name, build in SEPARABLE.items() if type(build(samples(4))) is tuple]
+
+
+@pytest.mark.parametrize("name", sorted(set(PAIRS) - {"packed"}))  # fastai cannot move that one to a device
+def test_batches_as_people_build_them(name):
+    seen, drop = fit_collated(SEPARABLE[name])
+    expected = SEPARABLE[name]([row for item, row in enumerate(samples(4)) if item != 1])[0]
+    torch.testing.assert_close(tensors_in(seen), tensors_in(expected))
+    assert (drop.dropped_items, drop.n_dropped) == ([1], 1)
+
+
+DOUBTFUL = {
+    "samples or views": (3, lambda rows: (images(rows), labels(rows)), "3 samples, or 3 views"),
+    "graph": (4, lambda rows: (TIED["graph object"](rows), labels(rows)), "tied together"),
+    "pairs": (7, lambda rows: (torch.stack(images(rows)), torch.arange(7).roll(1)), "may pair its rows"),
+    "shared": (4, lambda rows: ({"x": labels(rows), "mean": sum(images(rows))}, labels(rows)), "share"),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_batch_whose_rows_are_in_doubt_is_left_whole(name, caplog):
+    n, collate, words = DOUBTFUL[name]
+    seen, drop = fit_collated(collate, n, bad=(1, n + 1))
+    torch.testing.assert_close(tensors_in(seen), tensors_in(collate(samples(n, [1]))[0]), equal_nan=True)
+    assert drop.n_dropped == 0 and caplog.text.count("left batch 0 of epoch 0 whole") == 1
+    assert words in caplog.text

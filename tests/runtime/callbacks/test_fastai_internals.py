@@ -37,3 +37,10 @@ def test_only_inference_counts_as_inferring():
     learn.add_cb(on("before_fit", lambda learn: seen.append(internals.is_inferring(learn))))
     learn.fit(1), learn.validate(), learn.get_preds()
     assert seen == [False, True, True]
+
+
+def test_only_a_fit_counts_as_fitting():
+    learn, seen = learner_on_rows(*good_batch()), []
+    learn.add_cb(on("before_fit", lambda learn: seen.append(internals.is_fitting())))
+    learn.fit_one_cycle(1), learn.validate()
+    assert seen == [True, False]

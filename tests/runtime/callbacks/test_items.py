@@ -59,8 +59,41 @@ def test_no_index_rather_than_a_wrong_one():
         ()
     }
     learn = learner_on_rows(*data(29))
-    learn.dls.loaders[0] = torch.utils.data.DataLoader(learn.dls.train.dataset, 7, shuffle=True)
+    learn.dls.loaders[0] = torch.utils.data.DataLoader(
+        learn.dls.train.dataset, 7, num_workers=2, in_order=False
+    )
     assert blamed_items(learn) == {()}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_items_of_a_torch_loader(workers):
+    learn = learner_on_rows(*data(29))
+    loader = torch.utils.data.DataLoader(learn.dls.train.dataset, 7, shuffle=True, num_workers=workers)
+    learn.dls.loaders[0] = loader
+    assert blamed_items(learn) == {(29,)}
+    assert "_get_iterator" not in vars(loader)
+
+
+class IndexesAtOnce(TfmdDL):
+    """As time-series libraries load: the dataset is read once a batch, and not always as drawn."""
+
+    def do_item(self, index):
+        return index or 0
+
+    def create_item(self, index):
+        return self.dataset[index or 0]
+
+    def create_batch(self, indices):
+        return self.dataset[sorted(indices) if self.shuffle else slice(indices[0], indices[0] + self.bs)]
+
+
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"shuffle": True, "num_workers": 2}, {}])
+def test_items_of_a_loader_that_reads_a_batch_at_once(options):
+    learn = learner_on_rows(*data())
+    dataset = torch.utils.data.TensorDataset(*data(29))
+    learn.dls.loaders[0] = IndexesAtOnce(dataset, 8, **{"num_workers": 0, **options})
+    assert blamed_items(learn) == {(29,)}
+    assert find_nan_items(learn.dls.train)["item"].tolist() == [29]
 
 
 def test_items_stay_right_after_rows_are_dropped():

@@ -103,7 +103,7 @@ def test_a_loader_that_sorts_its_rows_names_no_wrong_item():
     x[9, 1] = NAN
     learn, guard = learners.learner_on_rows(x, y, before_batch=by_first_value), NanGuard()
     learn.fit(1, cbs=guard)
-    assert guard.incidents[0].diagnosis.items == ()
+    assert guard.incidents[0].diagnosis.items in ((), (9,))
     rows = learn.dls.train.dataset
     collated = torch.utils.data.DataLoader(
         rows, 8, collate_fn=lambda b: torch.utils.data.default_collate(by_first_value(b))
