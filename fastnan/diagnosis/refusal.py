@@ -27,10 +27,10 @@ from fastnan.tensors.values import floats, is_finite, only_minus_inf
 
 # What torch's kernels, SciPy and Python say of a value outside a domain.
 _OUTSIDE_A_DOMAIN = re.compile(
-    "should be between 0 and 1|probability tensor contains|invalid multinomial distribution"
-    "|Expected p_in >= 0|expected 0 <= p <= 1|normal expects .*std|invalid Poisson rate|var has negative entry"
-    "|matrix contains invalid numeric entries|cost matrix is infeasible|^math domain error|^math range error"
-    r"|is zero and using it on lu_solve|linalg\.\w+: Argument \d+ has illegal value"
+    r"should be between 0 and 1|probability tensor contains|invalid multinomial distribution"
+    r"|Expected p_in >= 0|expected 0 <= p <= 1|normal expects .*std|invalid Poisson rate"
+    r"|var has negative entry|is zero and using it on lu_solve|linalg\.\w+: Argument \d+ has illegal value"
+    r"|matrix contains invalid numeric entries|cost matrix is infeasible|^math (domain|range) error"
 )
 _SAYS_NON_FINITE = re.compile(
     r"\b(nans?|infs?|infinite|infinity|non-?finite|(not|be) finite)\b", re.IGNORECASE
