@@ -3,7 +3,7 @@
 Imports point down this list, with no cycle between files or between folders:
 
     cli        arguments, the command, the pool of workers, output/
-    project    configuration, discovery, gitignore, finding a module
+    project    configuration, discovery, gitignore, baseline, finding a module
     checking   one file in, findings or new bytes out
     rules      one file a rule, and fixing/, which their fixes are written with
     analysis   the abstract interpreter: what can each value be?

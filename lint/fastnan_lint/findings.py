@@ -91,7 +91,12 @@ class Report:
 
     findings: list[Finding] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    checked_files: int = 0  # in whole or in part
     held_back: int = 0  # findings below the confidence that was asked for
+    hidden: int = 0  # findings that a baseline lists
+    outdated: int = 0  # entries of a baseline whose findings are gone
+    recorded: dict[str, int] = field(default_factory=dict)  # the entries of each baseline that was written
     changes: dict[str, int] = field(default_factory=dict)  # findings fixed or silenced, by path
     diffs: dict[str, str] = field(default_factory=dict)
 

@@ -26,7 +26,7 @@ def unused_ignores(path: str, cell: CellNumber, suppressions: Suppressions) -> I
             continue
         lines = suppressions.lines
         start, end = (Place(cell, *lines.position(offset)) for offset in (directive.start, directive.end))
-        advice = f"remove {stale} from it" if directive.used else "remove it"
+        advice = f"remove {stale} from it" if directive.used or directive.is_shared else "remove it"
         yield Finding(
             path=path,
             start=start,

@@ -1,11 +1,13 @@
 """The command line."""
 
 import argparse
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from fastnan_lint.findings import UsageError
+from fastnan_lint.project.options import KEYS
 from fastnan_lint.project.rule_selectors import nearest
 
 FORMATS = ("full", "concise", "json", "github", "sarif")
@@ -35,12 +37,31 @@ def _build_parser() -> _Parser:
 
     add = parser.add_argument_group("rules").add_argument
     add("--select", metavar="CODES", help="report only these codes or prefixes, with commas", **listed)
+    add("--extend-select", metavar="CODES", help="report these besides those already selected", **listed)
     add("--ignore", metavar="CODES", help="do not report these codes or prefixes", **listed)
     add("--per-file-ignores", metavar="PATTERN:CODES", help="do not report these in matching files", **listed)
     add("--confidence", metavar="LEVEL", help="the least to report: high, medium (the default) or low")
     add("--strict", action=argparse.BooleanOptionalAction, help="the same as --confidence low")
 
+    add = parser.add_argument_group("known findings").add_argument
+    add("--baseline", metavar="FILE", help="hide the findings that this file lists")
+    add("--no-baseline", dest="baseline", action="store_const", const=False, help="show them after all")
+    add("--write-baseline", action="store_true", help="record the current findings in the baseline")
+    add("--add-ignores", action="store_true", help="silence every current finding with a comment")
+    add(
+        "--report-unused-ignores",
+        action=argparse.BooleanOptionalAction,
+        help="also report the comments that silence nothing",
+    )
+
     add = parser.add_argument_group("files").add_argument
+    add(
+        "--config",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="take the settings from this TOML file; or override one, with 'KEY = VALUE'",
+    )
     add("--exclude", metavar="PATTERNS", help="leave out what matches, written as in .gitignore", **listed)
     add("--force-exclude", action="store_true", help="apply exclusions to the paths named here too")
     add("--stdin-filename", metavar="PATH", help="the name of standard input, for settings and reports")
@@ -49,10 +70,12 @@ def _build_parser() -> _Parser:
     add("--fix", action="store_true", help="apply the fixes that keep the mathematics")
     add("--unsafe-fixes", action="store_true", help="with --fix or --diff: also those that change values")
     add("--diff", action="store_true", help="show the fixes as a diff, and write nothing")
-    add("--add-ignores", action="store_true", help="silence every current finding with a comment")
 
     add = parser.add_argument_group("output").add_argument
     add("--output-format", choices=FORMATS, help="default: full on a terminal, concise elsewhere")
+    add("-o", "--output-file", metavar="FILE", help="write the findings here, not to standard output")
+    add("-q", "--quiet", action="store_true", help="print findings and errors, and nothing else")
+    add("-e", "--exit-zero", action="store_true", help="exit with 0 even if there are findings")
     add("--statistics", action="store_true", help="count the findings of each rule instead of listing them")
     add("--explain", metavar="CODE", help="describe a rule, with a bad and a good example")
     add("--list-rules", action="store_true", help="list the rules")
@@ -67,11 +90,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_intermixed_args(argv[:split])
     arguments.paths += argv[split + 1 :]
     if unknown:
-        flags = [f"--{name.replace('_', '-')}" for name in vars(arguments) if name != "paths"]
+        flags = re.findall(r"--[\w-]+", parser.format_help())
         option = unknown[0].partition("=")[0]
         parser.error(f"unknown option '{option}'; did you mean '{nearest(option, flags)}'?")
     if arguments.add_ignores and (arguments.fix or arguments.diff):
         parser.error("--add-ignores cannot be combined with --fix or --diff")
+    if arguments.write_baseline and (arguments.fix or arguments.diff or arguments.add_ignores):
+        parser.error("--write-baseline cannot be combined with --fix, --diff or --add-ignores")
     if arguments.statistics and arguments.output_format in ("github", "sarif"):
         parser.error(f"--statistics has no {arguments.output_format} format")
     if arguments.diff and (arguments.statistics or arguments.output_format in ("json", "github", "sarif")):
@@ -80,12 +105,14 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         arguments.paths = ["." if arguments.stdin_filename is None else "-"]
     if "-" not in arguments.paths and arguments.stdin_filename is not None:
         parser.error("--stdin-filename names standard input, so give - as the path")
+    if "-" in arguments.paths and arguments.stdin_filename is None and arguments.write_baseline:
+        parser.error("--write-baseline needs a name for standard input; give --stdin-filename")
     return arguments
 
 
 def settings_table(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags that are settings, in the shape of `[tool.fastnan]`."""
-    table = {key: getattr(arguments, key) for key in ("select", "ignore", "exclude", "strict", "confidence")}
+    table = {key: getattr(arguments, key.replace("-", "_")) for key in KEYS}
     if arguments.per_file_ignores:
         codes_by_pattern, pattern = defaultdict(list), ""
         for word in arguments.per_file_ignores:

@@ -4,15 +4,17 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fastnan_lint.cli.arguments import settings_table
 from fastnan_lint.cli.output import about
 from fastnan_lint.cli.output.printing import print_report
 from fastnan_lint.cli.pool import run_all
-from fastnan_lint.findings import Problem, Report, SourceError
-from fastnan_lint.project.config import Configuration, read_options
-from fastnan_lint.project.discovery import Discovery
+from fastnan_lint.findings import Problem, Report, SourceError, UsageError
+from fastnan_lint.project.config import Configuration
+from fastnan_lint.project.discovery import Discovery, Target
+from fastnan_lint.project.options import read_options
 from fastnan_lint.sources.files import read_stream, replace_file
 
 if TYPE_CHECKING:
@@ -42,51 +44,80 @@ def _action(arguments: Namespace) -> "Action":
 
 
 def _lint(arguments: Namespace) -> int:
-    configuration = Configuration(read_options(settings_table(arguments), os.getcwd(), "--"))
+    flags = read_options(settings_table(arguments), os.getcwd(), "--")
+    configuration = Configuration(flags, arguments.config, writes_baseline=arguments.write_baseline)
     discovery = Discovery(configuration, force_exclude=arguments.force_exclude)
     for path in arguments.paths:
         if path != "-":
             discovery.add(path)
+    reads_input = "-" in arguments.paths
+    input_target = discovery.named_file(arguments.stdin_filename or "-") if reads_input else None
+    if arguments.write_baseline:
+        _open_baselines(configuration, discovery)
+    if arguments.output_file is not None:
+        _check_output_file(arguments.output_file, configuration, discovery)
 
     # Only now libcst: it is most of the start-up time, and a mistake in the settings should not wait for it.
     from fastnan_lint.cli.file_job import Job, crashed, run_job
 
     action = _action(arguments)
     report = Report(problems=discovery.problems)
+    record = partial(_record, report, configuration, arguments.write_baseline)
     jobs = [Job(*target, action, arguments.unsafe_fixes) for target in discovery.targets()]
     with closing(run_all(run_job, jobs, Job.size, crashed)) as outcomes:
         for outcome in outcomes:
             if outcome.change and action != "diff":
                 _write(outcome)
-            _record(outcome, report)
-    reads_input = "-" in arguments.paths
+            record(outcome)
     if reads_input:
-        _lint_standard_input(arguments, discovery, report)
+        record(_lint_standard_input(arguments, input_target))
+    if arguments.write_baseline:
+        report.recorded = {
+            path: own.save(discovery.searched) for path, own in configuration.baselines.items()
+        }
 
     # As a filter, the command keeps standard output for the code.
     is_filter = reads_input and action in ("fix", "add-ignores")
     print_report(report, arguments, sys.stderr if is_filter else sys.stdout)
     if report.problems:
         return ERROR
-    return FINDINGS if (report.changes if action == "diff" else report.findings) else CLEAN
+    has_findings = report.changes if action == "diff" else report.findings
+    return FINDINGS if has_findings and not arguments.exit_zero else CLEAN
 
 
-def _lint_standard_input(arguments: Namespace, discovery: Discovery, report: Report) -> None:
-    from fastnan_lint.cli.file_job import Job, crashed, run_job
+def _open_baselines(configuration: Configuration, discovery: Discovery) -> None:
+    """Add those of folders with no file left to check, which may have entries to drop."""
+    for folder in discovery.searched:
+        configuration.baseline(folder)
+    if not configuration.baselines and not configuration.baseline(os.getcwd()):
+        raise UsageError(
+            "--write-baseline needs a file: give --baseline FILE, or set baseline in [tool.fastnan]"
+        )
+
+
+def _check_output_file(path: str, configuration: Configuration, discovery: Discovery) -> None:
+    inputs = (*configuration.baselines, *(target.path for target in discovery.targets()))
+    if os.path.realpath(path) in map(os.path.realpath, inputs):
+        raise UsageError(f"--output-file: {path} is an input, and would be overwritten")
+
+
+def _lint_standard_input(arguments: Namespace, target: Target | None) -> "Outcome":
+    """`target` is None if the name is excluded."""
+    from fastnan_lint.cli.file_job import Job, Outcome, crashed, run_job
 
     name, action = arguments.stdin_filename or "-", _action(arguments)
     is_filter = action in ("fix", "add-ignores")
+    outcome = Outcome(os.path.abspath(name), name)
     try:
         if sys.stdin is None:
             raise SourceError("cannot be read: standard input is closed")
         data = read_stream(sys.stdin.buffer, name)
     except SourceError as error:
-        report.problems.append(Problem(name, str(error)))
-        return
-    if target := discovery.named_file(name):
+        outcome.problems.append(Problem(name, str(error)))
+        return outcome
+    if target:
         jobs = [Job(*target, action, arguments.unsafe_fixes, data)]
         [outcome] = run_all(run_job, jobs, Job.size, crashed)
-        _record(outcome, report)
         data = outcome.change.data if outcome.change else data
     if is_filter:
         import shutil
@@ -94,6 +125,7 @@ def _lint_standard_input(arguments: Namespace, discovery: Discovery, report: Rep
         sys.stdout.buffer.write(data)
         if not sys.stdin.isatty():
             shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)  # what lay past the size limit
+    return outcome
 
 
 def _write(outcome: "Outcome") -> None:
@@ -106,10 +138,22 @@ def _write(outcome: "Outcome") -> None:
         outcome.change = None
 
 
-def _record(outcome: "Outcome", report: Report) -> None:
+def _record(report: Report, configuration: Configuration, writes_baseline: bool, outcome: "Outcome") -> None:
+    findings = outcome.change.findings_left if outcome.change else outcome.findings
+    if outcome.is_checked and (baseline := configuration.baseline(os.path.dirname(outcome.path))):
+        is_complete = not outcome.problems
+        if writes_baseline:
+            found = [finding.signature for finding in findings if finding.signature]
+            baseline.record(outcome.path, found, outcome.recognised, is_complete=is_complete)
+            findings = [finding for finding in findings if not finding.signature]
+        elif is_complete:
+            report.outdated += len(baseline.unmatched_in(outcome.path, outcome.recognised))
+    report.findings += findings
     report.problems += outcome.problems
+    report.warnings += outcome.warnings
+    report.checked_files += outcome.is_checked
     report.held_back += outcome.held_back
-    report.findings += outcome.change.findings_left if outcome.change else outcome.findings
+    report.hidden += outcome.hidden
     if outcome.change:
         report.changes[outcome.name] = outcome.change.count
         report.diffs[outcome.name] = outcome.change.diff

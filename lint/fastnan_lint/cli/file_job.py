@@ -8,7 +8,7 @@ from fastnan_lint.checking.checked_file import CheckedFile
 from fastnan_lint.checking.rewriting import add_ignores, apply_fixes
 from fastnan_lint.checking.selection import Selection
 from fastnan_lint.cli.deep_stack import memory_remark
-from fastnan_lint.findings import Finding, Problem, SourceError
+from fastnan_lint.findings import Finding, Problem, Signature, SourceError
 from fastnan_lint.sources.files import Stamp, read_file
 
 Action = Literal["check", "fix", "diff", "add-ignores"]
@@ -47,7 +47,11 @@ class Outcome:
     name: str
     findings: list[Finding] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    is_checked: bool = False  # in whole or in part
     held_back: int = 0
+    hidden: int = 0
+    recognised: list[tuple[Signature, Signature]] = field(default_factory=list)
     change: Change | None = None
 
 
@@ -64,7 +68,10 @@ def run_job(job: Job) -> Outcome:
         checked = CheckedFile(job.name, data, job.selection)
         outcome.problems += checked.problems
         outcome.findings += checked.findings()
-        outcome.held_back = checked.held_back
+        outcome.warnings += checked.warnings()
+        outcome.is_checked = len(checked.problems) < max(len(checked.document.cells), 1)
+        outcome.held_back, outcome.hidden = checked.held_back, checked.hidden
+        outcome.recognised = checked.recognised
         if job.action != "check":
             outcome.change = _change(job, checked, stamp)
     except SourceError as error:

@@ -1,1 +1,1 @@
-"""What surrounds a file: its settings, the files beside it, and what git ignores."""
+"""What surrounds a file: its settings, its baseline, the files beside it, and what git ignores."""

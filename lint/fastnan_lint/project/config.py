@@ -1,166 +1,90 @@
-"""Settings: `[tool.fastnan]` of the nearest pyproject.toml that has one, overridden by the command line."""
+"""The settings in force for a file: its project's, overridden by the command line."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from fastnan_lint.catalogue import Code
 from fastnan_lint.checking.selection import Selection
-from fastnan_lint.findings import Confidence, SourceError, UsageError
+from fastnan_lint.findings import Confidence
+from fastnan_lint.project.config_files import read_config_flags, read_pyproject
+from fastnan_lint.project.options import Options
 from fastnan_lint.project.patterns import UserPatterns
-from fastnan_lint.project.rule_selectors import apply_selectors, nearest, read_selectors
+from fastnan_lint.project.rule_selectors import apply_selectors
 
-KEYS = ("select", "ignore", "exclude", "per-file-ignores", "strict", "confidence")
+if TYPE_CHECKING:
+    from fastnan_lint.project.baseline import Baseline
 
-
-@dataclass(frozen=True)
-class _FileIgnores:
-    patterns: UserPatterns
-    negated: bool  # applies to the files that do not match
-    selectors: tuple[str, ...]
+Setting = TypeVar("Setting")
 
 
-@dataclass(frozen=True)
-class Options:
-    """The settings of one table, or of the command line. None stands for a setting that is not given."""
-
-    root: str
-    select: tuple[str, ...] | None = None
-    ignore: tuple[str, ...] = ()
-    exclude: UserPatterns | None = None
-    per_file_ignores: tuple[_FileIgnores, ...] | None = None
-    strict: bool | None = None
-    confidence: Confidence | None = None
-
-
-def read_options(table: Mapping[str, Any], root: str, origin: str) -> Options:
-    """Validate settings. `origin`, followed by a key, says where a setting came from."""
-    for key in table:
-        if key not in KEYS:
-            raise UsageError(f"{origin}{key}: unknown key; did you mean '{nearest(key, KEYS)}'?")
-    if not isinstance(table.get("strict", False), bool):
-        raise UsageError(f"{origin}strict: expected true or false, not {table['strict']!r}")
-
-    def selectors(key: str) -> tuple[str, ...]:
-        return read_selectors(_strings(table[key], origin + key), origin + key)
-
-    exclude = _strings(table.get("exclude", []), origin + "exclude")
-    return Options(
-        root=root,
-        select=selectors("select") if "select" in table else None,
-        ignore=selectors("ignore") if "ignore" in table else (),
-        exclude=_patterns(root, exclude, origin + "exclude") if "exclude" in table else None,
-        per_file_ignores=_file_ignores(table.get("per-file-ignores"), root, origin + "per-file-ignores"),
-        strict=table.get("strict"),
-        confidence=_confidence(table, origin),
-    )
-
-
-def _confidence(table: Mapping[str, Any], origin: str) -> Confidence | None:
-    """`strict` is another way to say "low"."""
-    if "confidence" not in table:
-        return Confidence.LOW if table.get("strict") else None
-    word = table["confidence"]
-    level = next((level for level in Confidence if level.label == word), None)
-    if level is None:
-        raise UsageError(f"{origin}confidence: expected high, medium or low, not {word!r}")
-    if "strict" in table and table["strict"] != (level is Confidence.LOW):
-        raise UsageError(f"{origin}confidence: '{word}' contradicts the strict setting; give one of the two")
-    return level
-
-
-def _strings(value: Any, origin: str) -> list[str]:
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise UsageError(f"{origin}: expected a list of strings, not {value!r}")
-    return value
-
-
-def _patterns(root: str, patterns: Iterable[str], origin: str) -> UserPatterns:
-    try:
-        return UserPatterns(root, patterns)
-    except ValueError as error:
-        raise UsageError(f"{origin}: {error}") from None
-
-
-def _file_ignores(table: Any, root: str, origin: str) -> tuple[_FileIgnores, ...] | None:
-    if table is None:
-        return None
-    if not isinstance(table, dict):
-        raise UsageError(f"{origin}: expected a table of patterns and lists of codes, not {table!r}")
-    return tuple(
-        _FileIgnores(
-            _patterns(root, [pattern.removeprefix("!")], origin),
-            negated=pattern.startswith("!"),
-            selectors=read_selectors(_strings(codes, f"{origin}: {pattern}"), f"{origin}: {pattern}"),
-        )
-        for pattern, codes in table.items()
-    )
-
-
-def _read_pyproject(folder: str) -> Options | None:
-    path = os.path.join(folder, "pyproject.toml")
-    if not os.path.isfile(path):
-        return None
-    import tomllib
-
-    from fastnan_lint.sources.files import read_file
-    from fastnan_lint.sources.script import decode
-
-    try:
-        tools = tomllib.loads(decode(read_file(path)[0], "utf-8-sig")).get("tool")
-    except SourceError as error:
-        raise UsageError(f"{path}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: invalid TOML: {error}") from None
-    if not isinstance(tools, dict):
-        return None
-    for name in tools:
-        if name != "fastnan" and name.lower() in ("fastnan", "fastnan-lint", "fastnan_lint"):
-            raise UsageError(f"{path}: unknown table [tool.{name}]; did you mean [tool.fastnan]?")
-    if "fastnan" not in tools:
-        return None
-    if not isinstance(tools["fastnan"], dict):
-        raise UsageError(f"{path}: tool.fastnan: expected a table")
-    return read_options(tools["fastnan"], folder, f"{path}: tool.fastnan.")
+def _last_given(values: Iterable[Setting | None]) -> Setting | None:
+    return next((value for value in reversed(list(values)) if value is not None), None)
 
 
 class Configuration:
-    """Answers for any absolute path, reading each pyproject.toml once."""
+    """Answers for any absolute path, reading each pyproject.toml and each baseline once."""
 
-    def __init__(self, flags: Options) -> None:
+    def __init__(self, flags: Options, config: Sequence[str] = (), *, writes_baseline: bool = False) -> None:
+        """`config` holds the values of `--config`."""
         self._flags = flags
+        self._named_file, self._overrides = read_config_flags(config, flags.root)
+        self._writes_baseline = writes_baseline
         self._by_folder: dict[str, Options | None] = {}
+        self.baselines: dict[str, Baseline] = {}  # those asked for so far, by path
 
     def _project(self, folder: str) -> Options | None:
+        """Return the nearest table above, unless `--config` names a file."""
         if folder not in self._by_folder:
             parent = os.path.dirname(folder)
-            own = _read_pyproject(folder)
+            own = self._named_file or read_pyproject(folder)
             self._by_folder[folder] = own or (self._project(parent) if parent != folder else None)
         return self._by_folder[folder]
 
+    def _layers(self, folder: str) -> list[Options]:
+        """Return the settings for the entries of `folder`, the weakest first."""
+        return [*filter(None, [self._project(folder)]), *self._overrides, self._flags]
+
     def root(self, path: str) -> str:
         """Return the folder of the file's project, or else the current one."""
-        return (self._project(os.path.dirname(path)) or self._flags).root
+        return self._layers(os.path.dirname(path))[0].root
 
     def exclude(self, folder: str) -> UserPatterns | None:
         """Return the patterns that exclude entries of `folder`."""
-        project = self._project(folder)
-        return self._flags.exclude or (project.exclude if project else None)
+        return _last_given(layer.exclude for layer in self._layers(folder))
+
+    def baseline(self, folder: str) -> "Baseline | None":
+        """Return the baseline for the files in `folder`."""
+        path = _last_given(layer.baseline for layer in self._layers(folder))
+        if not path:
+            return None
+        if path not in self.baselines:
+            from fastnan_lint.project.baseline import Baseline
+
+            self.baselines[path] = Baseline(path, may_be_new=self._writes_baseline)
+        return self.baselines[path]
 
     def selection(self, path: str, outer_root: str) -> Selection:
         """`outer_root` is where patterns start for a file outside the folder that they were given in."""
-        flags = self._flags
-        project = self._project(os.path.dirname(path)) or Options(flags.root)
-        codes = apply_selectors(Code, project.select, project.ignore)
-        codes = apply_selectors(codes, flags.select, flags.ignore)
-        for entry in flags.per_file_ignores or project.per_file_ignores or ():
+        layers = self._layers(folder := os.path.dirname(path))
+        codes, confidence = set(Code), Confidence.MEDIUM
+        selectors: tuple[str, ...] = ()
+        for layer in layers:
+            if layer.select is not None:
+                codes, selectors = set(), ()
+            added = (*(layer.select or ()), *layer.extend_select)
+            codes, selectors = apply_selectors(codes, added, layer.ignore), selectors + added
+            confidence = layer.confidence or confidence
+            if layer.strict is False:
+                confidence = max(confidence, Confidence.MEDIUM)
+        for entry in _last_given(layer.per_file_ignores for layer in layers) or ():
             if entry.patterns.match(path, outer_root=outer_root) != entry.negated:
-                codes = apply_selectors(codes, None, entry.selectors)
-        select = flags.select or project.select or ()
-        confidence = flags.confidence or project.confidence or Confidence.MEDIUM
+                codes = apply_selectors(codes, (), entry.selectors)
+        baseline = self.baseline(folder)
         return Selection(
             codes=frozenset(codes),
-            confidence=max(confidence, Confidence.MEDIUM) if flags.strict is False else confidence,
-            named=frozenset(code for code in codes if code in select),
+            confidence=confidence,
+            named=frozenset(code for code in codes if code in selectors),
+            known=baseline.known_in(path) if baseline else None,
+            report_unused_ignores=bool(_last_given(layer.report_unused_ignores for layer in layers)),
         )

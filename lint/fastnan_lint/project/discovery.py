@@ -43,6 +43,7 @@ class Discovery:
         self._force_exclude = force_exclude
         self._here = os.getcwd()
         self._targets: dict[str, Target] = {}
+        self.searched: list[str] = []  # the folders that were named
         self.problems: list[Problem] = []
 
     def targets(self) -> list[Target]:
@@ -56,6 +57,7 @@ class Discovery:
             if target := self.named_file(named):
                 self._keep(target)
         elif not self._is_forced_out(folder := _absolute(named), is_folder=True):
+            self.searched.append(folder)
             for path in self._walk(folder):
                 self._keep(self._target(path, folder))
 

@@ -1,7 +1,7 @@
 """Rule codes and their prefixes, as users write them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from fastnan_lint.catalogue import Code
 from fastnan_lint.findings import UsageError
@@ -35,12 +35,14 @@ def unknown_code(word: str, origin: str) -> UsageError:
     return UsageError(f"{origin}: unknown rule code '{word}'; did you mean '{suggestion}'?")
 
 
-def apply_selectors(codes: Iterable[Code], select: Sequence[str] | None, ignore: Sequence[str]) -> set[Code]:
-    """Return the codes that stay on. As in ruff, `select` starts afresh and the longer prefix wins."""
+def apply_selectors(codes: Container[Code], select: Sequence[str], ignore: Sequence[str]) -> set[Code]:
+    """Return the codes that are then on. As in ruff, the longer prefix wins, and `ignore` wins a tie."""
 
     def longest(selectors: Sequence[str], code: Code) -> int:
         return max((len(selector) for selector in selectors if code.startswith(selector)), default=-1)
 
-    if select is None:
-        return {code for code in codes if longest(ignore, code) < 0}
-    return {code for code in Code if longest(select, code) > longest(ignore, code)}
+    return {
+        code
+        for code in Code
+        if longest(select, code) > longest(ignore, code) or (code in codes and longest(ignore, code) < 0)
+    }

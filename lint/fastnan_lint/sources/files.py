@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from fastnan_lint.findings import SourceError
@@ -10,6 +11,10 @@ from fastnan_lint.sources.limits import MAX_CODE_SIZE, MAX_NOTEBOOK_SIZE, MEGABY
 
 # Tells whether a file has changed: its size, and when it was last written.
 Stamp = tuple[int, int]
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns
 
 
 def may_be_notebook(name: str, data: bytes) -> bool:
@@ -39,7 +44,7 @@ def read_file(path: str) -> tuple[bytes, Stamp]:
     try:
         with open(path, "rb") as stream:
             status = os.fstat(stream.fileno())
-            return read_stream(stream, path), (status.st_size, status.st_mtime_ns)
+            return read_stream(stream, path), stamp_of(status)
     except OSError as error:
         raise SourceError(f"cannot be read: {error.strerror}") from None
 
@@ -47,21 +52,15 @@ def read_file(path: str) -> tuple[bytes, Stamp]:
 def replace_file(path: str, data: bytes, stamp: Stamp | None) -> None:
     """Write atomically, through symlinks and with the same permissions. Raise `OSError` to leave it alone."""
     import shutil
-    import tempfile
 
     target = os.path.realpath(path)
     if not os.path.isfile(target):
         raise OSError(errno.EINVAL, "not a regular file")
     if not os.access(target, os.W_OK):  # a rename would ignore the file's own permissions
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    descriptor, temporary = tempfile.mkstemp(prefix=".fastnan-", suffix=".tmp", dir=os.path.dirname(target))
-    try:
-        with open(descriptor, "wb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(descriptor)
+    with _staged(target, data, mode=0o600) as temporary:
         status = os.stat(target)
-        if (status.st_size, status.st_mtime_ns) != stamp:
+        if stamp_of(status) != stamp:
             raise OSError(errno.EBUSY, "it changed while it was being checked")
         if hasattr(os, "chown"):
             for owner in ((-1, status.st_gid), (status.st_uid, -1)):
@@ -69,6 +68,26 @@ def replace_file(path: str, data: bytes, stamp: Stamp | None) -> None:
                     os.chown(temporary, *owner)
         shutil.copystat(target, temporary)
         os.utime(temporary)
+
+
+def create_file(path: str, data: bytes) -> None:
+    """Write a new file atomically."""
+    target = os.path.realpath(path)
+    with _staged(target, data, mode=0o666):
+        if os.path.exists(target):
+            raise OSError(errno.EEXIST, "another program has just created it")
+
+
+@contextlib.contextmanager
+def _staged(target: str, data: bytes, mode: int) -> Iterator[str]:
+    """Yield a temporary file that holds `data`, and then move it to `target`."""
+    temporary = os.path.join(os.path.dirname(target), f".fastnan-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        yield temporary
         os.replace(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -31,7 +31,7 @@ class Directive:
     end: int
     reach: str  # "statement", "cell" or "file"
     codes: tuple[str, ...] | None  # None for all. Of a `noqa`, only those that are meant for this linter
-    is_ours: bool  # a bare `noqa` may be there for another tool
+    is_shared: bool  # a `noqa`, which may be there for another tool too
     used: set[str] = field(default_factory=set)  # the codes of the findings that it has silenced
 
     def silences(self, code: str) -> bool:
@@ -80,7 +80,9 @@ class Suppressions:
         """Return those that are addressed to this linter."""
         if not _IGNORE.search(self._source.text) and not _OUR_NOQA.search(self._source.text):
             return []
-        return [directive for directive in self._comments.directives if directive.is_ours]
+        return [
+            directive for directive in self._comments.directives if directive.codes or not directive.is_shared
+        ]
 
     def file_directives(self) -> list[Directive]:
         return [directive for directive in self.own_directives() if directive.reach == "file"]
@@ -160,7 +162,7 @@ def _read_comment(comment: str, offset: int, statement: _Statement) -> list[Dire
             end=offset + match.start() + len(match[0].rstrip(", \t")),
             reach=_reach(match) if is_ignore else "statement",
             codes=None if listed is None else tuple(dict.fromkeys(words)),
-            is_ours=is_ignore or bool(words),
+            is_shared=not is_ignore,
         )
         directives.append(directive)
         if directive.reach == "statement":

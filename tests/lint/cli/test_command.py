@@ -43,6 +43,13 @@ def test_exit_codes():
     assert lint("found.py", "absent.py").status == 2
 
 
+def test_exit_zero_forgives_findings_but_no_error():
+    write("a.py", FIXABLE)
+    assert lint("--exit-zero") == lint()._replace(status=0)
+    assert lint("-e", "--diff") == lint("--diff")._replace(status=0)
+    assert lint("-e", "a.py", "absent.py").status == lint("-e", "--select", "E").status == 2
+
+
 def test_no_files_at_all_is_clean():
     assert lint() == (0, "", "")
     assert lint(".", "--output-format", "json") == (0, "[]\n", "")
@@ -66,6 +73,14 @@ def test_strict_adds_findings():
         (["--stritc"], "did you mean '--strict'"),
         (["--output-format", "xml"], "sarif"),
         (["--fix", "--add-ignores"], "cannot be combined"),
+        (["--write-baseline"], "give --baseline FILE"),
+        (["--baseline", "b.json", "--write-baseline", "--fix"], "cannot be combined"),
+        (["--baseline", "b.json", "--write-baseline", "-"], "give --stdin-filename"),
+        (["--baseline", "b.json"], "no such baseline; --write-baseline creates it"),
+        (["--config", "absent.toml"], "absent.toml: cannot be read"),
+        (["--config", "a.toml", "--config", "b.toml"], "only one file"),
+        (["--config", "select = NAN001"], "invalid TOML"),
+        (["--config", "selct = []"], "did you mean 'select'"),
         (["--diff", "--output-format", "json"], "cannot be combined"),
         (["--statistics", "--output-format", "sarif"], "no sarif format"),
         (["--stdin-filename", "a.py", "b.py"], "give -"),
@@ -74,6 +89,7 @@ def test_strict_adds_findings():
     ],
 )
 def test_a_wrong_command_line_gets_one_line(arguments, message):
+    write("a.py", CLEAN)
     result = lint(*arguments)
     assert (result.status, result.out) == (2, "")
     assert message in result.err and result.err.count("\n") == 1

@@ -8,7 +8,20 @@ from urllib.parse import unquote
 
 import pytest
 
-from tests.lint.command_harness import COMMAND, FIXABLE, LOG, LOG_AND_DIVISION, findings, lint, spawn, write
+from tests.lint.command_harness import (
+    COMMAND,
+    FIXABLE,
+    LOG,
+    LOG_AND_DIVISION,
+    STRICT_ONLY,
+    cell_sources,
+    findings,
+    lint,
+    notebook,
+    read,
+    spawn,
+    write,
+)
 
 
 def on_a_terminal(**environment):
@@ -60,6 +73,9 @@ def test_json():
         "fix",
         "fixable",
         "confidence",
+        "end_line",
+        "end_column",
+        "edits",
     ]
     assert list(first.values())[:5] == ["a.py", 5, 12, None, "NAN006"]
     assert "log_softmax" in first["fix"] and first["fix"] in first["message"]
@@ -91,8 +107,103 @@ def test_sarif():
         "artifactLocation": {"uri": "my%20%C3%A9.py"},
         "region": {"startLine": 5, "startColumn": 12, "endLine": 5, "endColumn": 24},
     }
-    assert invocation["executionSuccessful"] is False
+    assert invocation["executionSuccessful"] is True
     assert "syntax error" in invocation["toolExecutionNotifications"][0]["message"]["text"]
+
+
+@pytest.mark.parametrize(
+    ("content", "is_successful"),
+    [("def (", False), (notebook("def (", "x = 1"), True), (None, True)],
+    ids=["a broken file", "a broken cell", "no file"],
+)
+def test_sarif_fails_only_if_nothing_could_be_checked(content, is_successful):
+    if content:
+        write("a.ipynb" if content.startswith("{") else "a.py", content)
+    [invocation] = json.loads(lint("--output-format", "sarif").out)["runs"][0]["invocations"]
+    assert invocation["executionSuccessful"] is is_successful
+    assert len(invocation["toolExecutionNotifications"]) == bool(content)
+
+
+def offset(text, line, column):
+    return sum(map(len, re.split("(?<=\n)", text)[: line - 1])) + column - 1
+
+
+def edited(text, edits):
+    for line, column, end_line, end_column, content in sorted(edits, reverse=True):
+        text = text[: offset(text, line, column)] + content + text[offset(text, end_line, end_column) :]
+    return text
+
+
+# Each has one finding, and the text that it covers. The last fix adds an import.
+WITH_ONE_FIX = {
+    "import torch\ndef f(x): return '😀é\"', x.softmax(\n    1).log()\n": "x.softmax(\n    1).log()",
+    "import torch\r\n\r\ndef f(x):\r\n\treturn torch.log(x.softmax(1))": "torch.log(x.softmax(1))",
+    "from torch import exp, log\ndef f(x):\n    return log(1 + exp(x))\n": "log(1 + exp(x))",
+}
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+@pytest.mark.parametrize(("code", "marked"), WITH_ONE_FIX.items())
+def test_ends_and_edits_give_what_fix_writes(code, marked, in_notebook):
+    name, text = ("a.ipynb", notebook("!ls", code, ensure_ascii=True)) if in_notebook else ("a.py", code)
+    write(name, text)
+    [found] = findings()
+    [result] = json.loads(lint("--output-format", "sarif").out)["runs"][0]["results"]
+    assert lint("--fix").status == 0
+
+    start = offset(code, found["line"], found["column"])
+    assert code[start : offset(code, found["end_line"], found["end_column"])] == marked
+    fixed = cell_sources(name)[1] if in_notebook else read(name)
+    assert edited(code, [tuple(edit.values()) for edit in found["edits"]]) == fixed != code
+
+    line, column, end_line, end_column = result["locations"][0]["physicalLocation"]["region"].values()
+    covered = text[offset(text, line, column) : offset(text, end_line, end_column)]
+    assert ("".join(json.loads(f'["{covered}"]')) if in_notebook else covered) == marked
+    [change] = result["fixes"][0]["artifactChanges"]
+    edits = [
+        (*one["deletedRegion"].values(), one["insertedContent"]["text"]) for one in change["replacements"]
+    ]
+    assert (change["artifactLocation"], edited(text, edits)) == ({"uri": name}, read(name))
+
+
+def test_a_finding_without_a_fix_has_no_edits():
+    write("a.py", STRICT_ONLY)
+    assert findings("--strict")[0]["edits"] == []
+    assert (
+        "fixes" not in json.loads(lint("--strict", "--output-format", "sarif").out)["runs"][0]["results"][0]
+    )
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--output-format", "sarif"], ["--output-format", "full"], ["--statistics"], ["--diff"]]
+)
+def test_output_file_takes_what_would_be_printed(flags):
+    write("数.py", FIXABLE)
+    write("broken.py", "def (")
+    printed = lint(*flags)
+    assert lint(*flags, "-o", "new/report") == printed._replace(out="")
+    assert read("new/report") == printed.out != ""
+
+
+def test_output_file_costs_no_input_and_no_earlier_report():
+    write("a.py", LOG)
+    write("report", "earlier")
+    assert "would be overwritten" in lint("--output-file", "a.py").err
+    assert lint("--output-file", "report", "--select", "E").status == 2
+    assert (read("a.py"), read("report")) == (LOG, "earlier")
+    assert lint("--output-file", ".") == (
+        2,
+        "",
+        "fastnan-lint: error: .: cannot be written: Is a directory\n",
+    )
+
+
+def test_quiet_keeps_findings_and_errors():
+    write("a.py", FIXABLE + LOG + "# fastnan: ignore[NAN999]\n")
+    result = lint("--quiet", "--fix", "--output-format", "full", "a.py", "absent.py")
+    assert result.err == "absent.py: error: cannot be read: No such file or directory\n"
+    assert result.out == lint("--output-format", "full").out != ""
+    assert lint("-q", "--output-format", "full", "--select", "NAN005") == (0, "", "")
 
 
 def test_statistics():

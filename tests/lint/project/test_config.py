@@ -22,6 +22,15 @@ def configure(settings, folder="."):
         ("", ["--select", "NAN002", "--select", "NAN001"], ["NAN001", "NAN002"]),
         ('ignore = ["NAN002"]', ["--ignore", "NAN001"], []),
         ('ignore = ["NAN002"]', ["--select", "NAN002"], ["NAN002"]),
+        ('select = ["NAN001"]', ["--extend-select", "NAN002"], ["NAN001", "NAN002"]),
+        ('ignore = ["NAN002"]', ["--extend-select", "NAN"], ["NAN001", "NAN002"]),
+        ('select = []\nextend-select = ["NAN002"]', [], ["NAN002"]),
+        ('extend-select = ["NAN002"]', ["--select", "NAN001"], ["NAN001"]),
+        ("", ["--extend-select", "NAN001", "--ignore", "NAN"], ["NAN001"]),
+        ("", ["--extend-select", "NAN001", "--ignore", "NAN001"], ["NAN002"]),
+        ('select = ["NAN001"]', ["--config", 'select = ["NAN002"]'], ["NAN002"]),
+        ('ignore = ["NAN001"]', ["--config", 'ignore=["NAN002"]'], []),
+        ("", ["--select", "NAN001", "--config", 'select = ["NAN002"]'], ["NAN001"]),
         ('per-file-ignores = {"a.py" = ["NAN001"], "b.py" = ["NAN002"]}', [], ["NAN002"]),
         ('per-file-ignores = {"src/*" = ["NAN"]}', [], []),
         ('per-file-ignores = {"!src/**" = ["NAN001"], "!tests/**" = ["NAN002"]}', [], ["NAN001"]),
@@ -44,7 +53,7 @@ def test_strict_setting_and_its_override():
 
 def test_a_strict_rule_runs_when_it_is_selected_by_its_full_code():
     write("a.py", STRICT_ONLY)
-    assert codes("--select", "NAN017") == ["NAN017"]
+    assert codes("--select", "NAN017") == codes("--extend-select", "NAN017") == ["NAN017"]
     assert codes("--select", "NAN01") == []
 
 
@@ -110,6 +119,7 @@ def test_an_excluded_folder_is_checked_when_it_is_named(pattern):
         ('exclude = ["[z-a]"]', "exclude"),
         ("per-file-ignores = []", "expected a table"),
         ('strict = "yes"', "expected true or false"),
+        ("baseline = true", "expected the path of a file"),
         ("select = [", "invalid TOML"),
         ("[tool.fastnan-lint]", "did you mean [tool.fastnan]?"),
     ],
@@ -120,6 +130,19 @@ def test_wrong_settings_get_one_line(settings, message):
     result = lint()
     assert (result.status, result.out) == (2, "")
     assert "pyproject.toml" in result.err and message in result.err and result.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [("pyproject.toml", "[tool.fastnan]"), ("lint.toml", "[tool.fastnan]"), ("lint.toml", "")],
+)
+def test_a_named_file_replaces_every_other_and_its_patterns_start_here(name, header):
+    configure("select = []", "src")
+    write("src/a.py", LOG_AND_DIVISION)
+    write("src/b.py", LOG_AND_DIVISION)
+    write(f"ci/{name}", f'\ufeff{header}\r\n\tignore = ["NAN001"]\r\n\texclude = ["/src/b.py"]')
+    assert codes("--config", f"ci/{name}") == ["NAN002"]
+    assert codes("--config", 'extend-select = ["NAN001"]', "--config", f"ci/{name}") == ["NAN001", "NAN002"]
 
 
 def test_a_wrong_code_in_a_flag():

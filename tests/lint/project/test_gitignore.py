@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from fastnan_lint.project.config import Configuration, read_options
+from fastnan_lint.project.config import Configuration
 from fastnan_lint.project.discovery import Discovery
+from fastnan_lint.project.options import read_options
 
 from tests.lint.command_harness import LOG, paths, write
 

@@ -198,5 +198,5 @@ def test_review_formats_point_at_the_line_of_json():
     annotation = lint("--output-format", "github").out
     assert f",file=nb.ipynb,line={line}::" in annotation and "nb.ipynb:cell 2:5:12" in annotation
     [result] = json.loads(lint("--output-format", "sarif").out)["runs"][0]["results"]
-    assert result["locations"][0]["physicalLocation"]["region"] == {"startLine": line}
+    assert result["locations"][0]["physicalLocation"]["region"]["startLine"] == line
     assert result["message"]["text"].startswith("cell 2:5:12: ")

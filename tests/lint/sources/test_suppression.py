@@ -2,7 +2,18 @@ import ast
 
 import pytest
 
-from tests.lint.command_harness import LOG, LOG_AND_DIVISION, cell_sources, codes, lint, notebook, read, write
+from tests.lint.command_harness import (
+    FIXABLE,
+    LOG,
+    LOG_AND_DIVISION,
+    cell_sources,
+    codes,
+    findings,
+    lint,
+    notebook,
+    read,
+    write,
+)
 
 HEADER = "import torch\n\n\ndef f(p, x):\n"
 BOTH = ["NAN001", "NAN002"]
@@ -92,3 +103,42 @@ def test_add_ignores_in_a_notebook():
         cell_sources("nb.ipynb")[1] == "!ls\n%time y = torch.log(model(x).relu())  # fastnan: ignore[NAN001]"
     )
     assert codes() == []
+
+
+def test_ignore_cell_silences_its_own_cell_and_later_ones_still_know_it():
+    silenced = "import torch\np = model(x).softmax(1)\np.log()\n# fastnan: ignore-cell"
+    write("nb.ipynb", notebook(silenced, "p.log()", "# fastnan: ignore-cell[NAN001]\n" + LOG_AND_DIVISION))
+    assert [(found["cell"], found["code"]) for found in findings()] == [(2, "NAN006"), (3, "NAN002")]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "# fastnan: ignore-cell\ndef (",
+        "x = ___ ___  # fastnan: ignore-cell for the reader to fill in",
+        "s = '''never closed\n# fastnan: ignore-cell",
+        "%%time\n#fastnan:ignore-cell\n" + "(" * 201,
+    ],
+    ids=["first line", "with a reason", "in an open string", "too deep"],
+)
+def test_ignore_cell_silences_a_cell_that_does_not_parse(cell):
+    write("nb.ipynb", notebook(cell, FIXABLE))
+    assert lint("--fix", "--report-unused-ignores") == (0, "", "Fixed 1 finding in 1 file.\n")
+    write("nb.ipynb", notebook(cell.replace("ignore-cell", "ignore"), "# fastnan: ignore-cell"))
+    assert lint().status == 2
+
+
+def test_only_a_comment_without_codes_silences_an_error():
+    write("a.py", "# fastnan: ignore-file\nprint 'a'")
+    write("b.ipynb", notebook("def (", "# fastnan: ignore-file"))
+    assert lint() == (0, "", "")
+    write("c.ipynb", notebook("def (  # fastnan: ignore-cell[NAN001]", "# fastnan: ignore-file[NAN001]"))
+    assert lint().err.startswith("c.ipynb:cell 1:")
+
+
+def test_in_a_script_a_cell_lies_between_percent_marks():
+    first, second, third = (LOG.replace("f(", f"{name}(") for name in "fgh")
+    write("a.py", f"{first}# %% ../nbs/a.ipynb 2\n{second}# fastnan: ignore-cell\n#%%\n{third}")
+    assert [found["line"] for found in findings()] == [5, 18]
+    write("a.py", "# %%\n# fastnan: ignore-cell\n# %%\ndef (")
+    assert lint().status == 2

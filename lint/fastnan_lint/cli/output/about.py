@@ -2,14 +2,33 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from fastnan_lint.catalogue import UNUSED_IGNORE
 from fastnan_lint.cli.output.escaping import inert_json
 from fastnan_lint.findings import Finding
 from fastnan_lint.project.rule_selectors import unknown_code
 
-if TYPE_CHECKING:
-    from fastnan_lint.rules import Rule
+
+class Description(NamedTuple):
+    code: str
+    name: str
+    summary: str
+    strict_only: bool
+    explanation: str
+    bad: str
+    good: str
+
+
+UNUSED_IGNORES = Description(
+    code=UNUSED_IGNORE,
+    name="unused-ignore",
+    summary="A suppression comment that silences nothing",
+    strict_only=False,
+    explanation="It would hide the next finding there. Only --report-unused-ignores reports it.",
+    bad="y = x.log_softmax(1)  # fastnan: ignore[NAN006]",
+    good="y = x.log_softmax(1)",
+)
 
 
 def version() -> str:
@@ -21,25 +40,22 @@ def version() -> str:
         return "unknown"
 
 
-def _rules() -> list["Rule"]:
+def described_rules() -> list[Description]:
     from fastnan_lint.rules import RULES
 
-    return [RULES[code] for code in sorted(RULES)]
+    return [
+        Description(*(getattr(RULES[code], name) for name in Description._fields)) for code in sorted(RULES)
+    ]
 
 
-def _described(rule: "Rule") -> dict[str, object]:
-    fields = ("code", "name", "summary", "strict_only", "explanation", "bad", "good")
-    return {name: getattr(rule, name) for name in fields}
-
-
-def _summary(rule: "Rule") -> str:
+def _summary(rule: Description) -> str:
     return rule.summary + " (strict only)" * rule.strict_only
 
 
 def rule_list(*, as_json: bool) -> str:
-    rules = _rules()
+    rules = described_rules()
     if as_json:
-        return inert_json([_described(rule) for rule in rules])
+        return inert_json([rule._asdict() for rule in rules])
     width = max(len(rule.name) for rule in rules)
     return "\n".join(f"{rule.code}  {rule.name:{width}}  {_summary(rule)}" for rule in rules)
 
@@ -48,11 +64,12 @@ def explanation(word: str, *, as_json: bool) -> str:
     """Describe the rule with this code or name."""
     import textwrap
 
-    rule = next((rule for rule in _rules() if word.upper() == rule.code or word == rule.name), None)
+    rules = [*described_rules(), UNUSED_IGNORES]
+    rule = next((rule for rule in rules if word.upper() == rule.code or word == rule.name), None)
     if rule is None:
         raise unknown_code(word, "--explain")
     if as_json:
-        return inert_json(_described(rule))
+        return inert_json(rule._asdict())
     paragraphs = textwrap.dedent(rule.explanation).strip().split("\n\n")
     sections = [f"{rule.code} {rule.name}: {_summary(rule)}"]
     sections += [textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False) for text in paragraphs]
@@ -63,7 +80,7 @@ def explanation(word: str, *, as_json: bool) -> str:
 
 def statistics(findings: Sequence[Finding], *, as_json: bool) -> list[str]:
     """Return the number of findings of each rule, the most frequent first."""
-    names = {str(rule.code): rule.name for rule in _rules()}
+    names = {rule.code: rule.name for rule in (*described_rules(), UNUSED_IGNORES)}
     counts = sorted(Counter(finding.code for finding in findings).items(), key=lambda row: (-row[1], row[0]))
     if as_json:
         return [inert_json([{"code": code, "name": names[code], "count": count} for code, count in counts])]

@@ -1,9 +1,9 @@
 """The formats for people."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from fastnan_lint.cli.output.escaping import display_width, printable
-from fastnan_lint.findings import Finding, Place, Problem
+from fastnan_lint.findings import Finding, Place, Problem, Report
 
 _BOLD, _RED, _BLUE = "1", "1;31", "1;34"
 # Of a very long line, this many characters are shown on either side of the finding's start.
@@ -22,12 +22,18 @@ def location(path: str, place: Place | None) -> str:
     return printable(f"{path}{cell}:{place.line}:{place.column}")
 
 
-def problem_line(problem: Problem) -> str:
-    return printable(f"{location(problem.path, problem.place)}: error: {problem.cause}")
+def problem_line(problem: Problem, level: str = "error") -> str:
+    return printable(f"{location(problem.path, problem.place)}: {level}: {problem.cause}")
 
 
 def with_confidence(finding: Finding) -> str:
     return f"{finding.message} [{finding.confidence.label}]"
+
+
+def with_cell(finding: Finding) -> str:
+    """Review tools point at a notebook's JSON, so the message has to name the cell."""
+    cell, line, column = finding.start
+    return ("" if cell is None else f"cell {cell}:{line}:{column}: ") + with_confidence(finding)
 
 
 def concise(finding: Finding, colour: bool) -> str:
@@ -71,7 +77,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def summary(findings: Sequence[Finding], held_back: int) -> Iterator[str]:
+def summary(report: Report) -> Iterator[str]:
+    findings = report.findings
     if not findings:
         yield "No findings."
     else:
@@ -79,5 +86,9 @@ def summary(findings: Sequence[Finding], held_back: int) -> Iterator[str]:
     for safety, flags in (("safe", "--fix"), ("unsafe", "--fix --unsafe-fixes")):
         if count := sum(finding.fixable == safety for finding in findings):
             yield f"{count:,} can be fixed with {flags}."
-    if held_back:
-        yield f"{held_back:,} of lower confidence held back; --confidence low shows them."
+    if report.hidden:
+        yield f"{report.hidden:,} hidden by the baseline; --no-baseline shows them."
+    if report.outdated:
+        yield f"{report.outdated:,} in the baseline no longer found; --write-baseline drops them."
+    if report.held_back:
+        yield f"{report.held_back:,} of lower confidence held back; --confidence low shows them."
