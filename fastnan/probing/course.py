@@ -11,15 +11,16 @@ from tqdm import tqdm
 from fastnan.diagnosis.replay.isolation import module_paths
 from fastnan.diagnosis.replay.model_state import with_own_lazy_modules
 from fastnan.probing.data.fields import Fields
-from fastnan.probing.edges.edge import Family, Pack, edges_of
+from fastnan.probing.edges.edge import Edge, Family, Pack, edges_of
 from fastnan.probing.edges.plan import plan
+from fastnan.probing.knobs import knobs_for
 from fastnan.probing.report import ALREADY_FAILS, Finding, Report, Viewer
 from fastnan.probing.search import Budget, Search, rank
-from fastnan.probing.steering import Steering, knobs_of
+from fastnan.probing.steering import Steering
 from fastnan.probing.subject import Subject
 from fastnan.probing.surveying.survey import Survey
 from fastnan.probing.witness import Witness, witness_of, written
-from fastnan.tensors.nested import map_tensors, tensors_in
+from fastnan.tensors.nested import Rows, map_tensors, tensors_in
 from fastnan.tensors.values import remade
 
 # Unless told otherwise a large step gets the least, and a small one as many as read this many elements.
@@ -46,14 +47,17 @@ def run_probe(subject: Subject, batch: Any, trials: int | None, viewer: Viewer |
         raise failure.error
     limit = trials or min(max(_WORK // max(survey.work, 1), _LEAST_TRIALS), _MOST_TRIALS)
     names = _parameter_names(paths)
-    situations = [s for s in plan(fields, survey, names) if fields.keeps_order(written(s.edges))]
-    risks = sorted((r for r in survey.risks if knobs_of(r, fields)), key=lambda risk: not risk.flow.settings)
+    steerings = [
+        Steering(subject, fields, risk, *way)
+        for risk in survey.risks
+        for way in knobs_for(risk, fields, names)
+    ]
     with tqdm(
         desc="probe", total=limit, initial=_FIRST_TRIALS, unit="trial", leave=False, delay=_SECONDS_BEFORE_BAR
     ) as bar:
         budget = Budget(limit, _FIRST_TRIALS, bar.update)
-        search = Search(subject, fields, budget)
-        search.run(situations, ((risk, Steering(subject, fields, risk, names)) for risk in risks))
+        search = Search(subject, fields, budget, survey.uses_float16)
+        search.run(plan(fields, survey, names, subject.is_all_float16), steerings)
         findings = tuple(_findings(subject, fields, sorted(search.causes.values(), key=rank), viewer))
     counts = Counter(search.tried.values())
     tried = {family.value: counts[family] for family in Family if counts[family]}
@@ -76,8 +80,17 @@ def _findings(
         words = "; ".join(situation.words for situation in pack) + (
             " (an extreme value)" if is_extreme else ""
         )
-        rows = tuple(sorted({row for situation in pack for row in situation.rows}))
+        rows = _rows(fields, edges_of(pack))
         yield Finding(replace(diagnosis, rows=rows), words, is_extreme, subject, witness, viewer)
+
+
+def _rows(fields: Fields, edges: list[Edge]) -> Rows:
+    """List the samples that edges single out. A write's own rows may be entries of another kind."""
+    rows: set[int] = set()
+    for edge in (edge for edge in edges if edge.rows):
+        is_direct = all(write.field.is_stacked for write in edge.writes)
+        rows.update(edge.rows if is_direct else fields.rows_changed(written([edge])))
+    return tuple(sorted(rows)) if len(rows) < fields.size else ()
 
 
 def _parameter_names(paths: dict[nn.Module, str]) -> dict[nn.Parameter, str]:

@@ -2,19 +2,19 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from fastnan.diagnosis.replay.replayer import Failure
 from fastnan.probing.data.fields import Fields
 from fastnan.probing.edges.edge import Family, Pack, Situation, edges_of
 from fastnan.probing.edges.plan import packed
 from fastnan.probing.steering import Steering
 from fastnan.probing.subject import Subject, place_of
-from fastnan.probing.surveying.survey import Risk
-from fastnan.probing.witness import witness_of
+from fastnan.probing.witness import Witness, witness_of
 
 # No family may take more than this share of the trials before the others have had their turn.
 _FAMILY_SHARE = 1 / 8
+_TINY_LOSS_SCALE = 2.0**-20
 
 
 class Budget:
@@ -37,12 +37,6 @@ class _Attempt(NamedTuple):
     suspect: Hashable = None  # where a larger pack, of which this is part, failed
 
 
-@dataclass(frozen=True)
-class _Approach:
-    risk: Risk
-    steering: Steering
-
-
 def rank(pack: Pack) -> tuple[bool, bool, int, int]:
     """Order causes, the most ordinary first."""
     rarity = max(situation.family.rarity for situation in pack)
@@ -52,22 +46,23 @@ def rank(pack: Pack) -> tuple[bool, bool, int, int]:
 class Search:
     """One search. What promises a new line goes first, and the rest waits for spare trials."""
 
-    def __init__(self, subject: Subject, fields: Fields, budget: Budget) -> None:
+    def __init__(self, subject: Subject, fields: Fields, budget: Budget, uses_float16: bool) -> None:
+        self._uses_float16 = uses_float16
         self._subject, self._fields, self._budget = subject, fields, budget
-        self._queue: deque[_Attempt | _Approach] = deque()
-        self._spare: deque[_Attempt | _Approach] = deque()
+        self._queue: deque[_Attempt | Steering] = deque()
+        self._spare: deque[_Attempt | Steering] = deque()
         self.causes: dict[Hashable, Pack] = {}  # by the place that fails
         self.tried: dict[Situation | Steering, Family] = {}
         self.rejected: list[tuple[Situation, Exception]] = []
 
-    def run(self, situations: Iterable[Situation], steerings: Iterable[tuple[Risk, Steering]]) -> None:
+    def run(self, situations: Iterable[Situation], steerings: Iterable[Steering]) -> None:
         """Search until nothing is left to try, or no trial."""
         counts: Counter[Family] = Counter()
         for pack in packed(situations):
             counts[pack[0].family] += 1
             has_room = counts[pack[0].family] <= max(1, _FAMILY_SHARE * self._budget.limit)
             (self._queue if has_room else self._spare).append(_Attempt(pack))
-        self._queue.extend(_Approach(*pair) for pair in steerings)
+        self._queue.extend(sorted(steerings, key=lambda steering: steering.family.rarity))
         while (self._queue or self._spare) and self._budget.spent < self._budget.limit:
             task = (self._queue or self._spare).popleft()
             if isinstance(task, _Attempt):
@@ -81,12 +76,12 @@ class Search:
         tasks = (*self._queue, *self._spare)
         return sum(len(task.pack) if isinstance(task, _Attempt) else 1 for task in tasks)
 
-    def _steer(self, task: _Approach) -> None:
-        known = self.causes.get(place_of(task.risk.site))
+    def _steer(self, steering: Steering) -> None:
+        known = self.causes.get(place_of(steering.risk.site))
         if known and not any(situation.is_extreme for situation in known):
             return
-        self.tried[task.steering] = Family.SETTING if task.risk.flow.settings else Family.STEERED
-        if situation := task.steering.situation(self._budget.take):
+        self.tried[steering] = steering.family
+        if situation := steering.situation(self._budget.take):
             self._queue.appendleft(_Attempt([situation]))
 
     def _try(self, attempt: _Attempt) -> None:
@@ -94,7 +89,7 @@ class Search:
         self._budget.take()
         witness = witness_of(self._fields, edges_of(pack))
         failure = self._subject.run(witness)
-        if failure is None:
+        if failure is None or self._is_matter_of_scale(pack, witness, failure):
             self._note_tried(pack)
             self._spare.extend(map(_Attempt, packed(s.milder for s in pack if s.milder)))
             return
@@ -118,6 +113,13 @@ class Search:
         if milder := pack[0].milder:
             is_urgent = place is None or self._could_improve(place, [milder])
             (self._queue.appendleft if is_urgent else self._spare.append)(_Attempt([milder]))
+
+    def _is_matter_of_scale(self, pack: Pack, witness: Witness, failure: Failure) -> bool:
+        """Large values overflow any float16 gradient. A loss scale is there for that, and cures it."""
+        is_large = pack[0].family in (Family.OUTLIER, Family.CONFIDENT, Family.CONFIDENT_TOGETHER)
+        if not (is_large and self._uses_float16 and failure.symptom == "gradient" and self._budget.take()):
+            return False
+        return self._subject.run(witness, _TINY_LOSS_SCALE) is None
 
     def _could_improve(self, place: Hashable, pack: Pack) -> bool:
         mildest = [_mildest(situation) for situation in pack]

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from fastnan.diagnosis.replay.replayer import Failure, Observer, Replayer, Step
 from fastnan.diagnosis.tracing.origins import Birth
 from fastnan.diagnosis.tracing.sites import Site
 from fastnan.probing.witness import Witness
-from fastnan.tensors.nested import tensors_in
+from fastnan.tensors.nested import map_tensors, tensors_in
 from fastnan.tensors.randomness import seeded
 
 
@@ -39,11 +39,17 @@ class Subject:
     seed: int
     n_inputs: int | None = None
     also: Sequence[nn.Module] = ()  # further modules whose state and parameters count
+    is_all_float16: bool = False  # so that a value beyond its range would break any model
 
-    def run(self, witness: Witness) -> Failure | None:
+    def run(self, witness: Witness, loss_scale: float = 1.0) -> Failure | None:
         """Run the step, forward and backward."""
+
+        def scaled(model: nn.Module, batch: Any) -> Any:
+            return map_tensors(lambda loss: loss * loss_scale, self.step(model, batch))
+
         with self._at(witness):
-            return Replayer(self.model, self.step, witness.batch, self.also).failure(witness.batch)
+            step = self.step if loss_scale == 1 else scaled
+            return Replayer(self.model, step, witness.batch, self.also).failure(witness.batch)
 
     def watch(self, witness: Witness, step: Step, observer: Observer) -> Failure | None:
         """Run a variant of the step, forward only."""

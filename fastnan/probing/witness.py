@@ -41,7 +41,6 @@ def written(edges: Sequence[Edge]) -> dict[Field, Tensor]:
 
 def witness_of(fields: Fields, edges: Sequence[Edge]) -> Witness:
     """Apply edges to the healthy batch."""
-    batch = fields.rebuilt(written(edges))
-    for edge in edges:
-        batch = edge.recut(batch) if edge.recut else batch
+    recut = edges[0].recut if edges else None
+    batch = recut() if recut else fields.rebuilt(written(edges))
     return Witness(batch, tuple(drift for edge in edges for drift in edge.drifts))

@@ -1,15 +1,16 @@
 """The batch's tensors, each with a name, a domain and a copy on the CPU to make edges from."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastnan.diagnosis.layout import Layout
 from fastnan.probing.data.domain import Domain
-from fastnan.tensors.nested import Path, map_tensors, tensors_in
+from fastnan.tensors.nested import Layout, Path, Rows, map_tensors, spell, tensors_in
 from fastnan.tensors.torch_internals import as_plain_tensors
 from fastnan.tensors.values import dense, remade
 
@@ -17,21 +18,38 @@ from fastnan.tensors.values import dense, remade
 _EVIDENCE_OF_ORDER = 8
 
 
+@dataclass(eq=False, repr=False)
 class Field:
     """One tensor of the batch."""
 
-    def __init__(self, tensor: Tensor, name: str, is_target: bool, layout: Layout) -> None:
-        self.tensor, self.name, self.is_target, self._layout = tensor, name, is_target, layout
+    tensor: Tensor
+    path: Path
+    layout: Layout
+    name: str = ""
+    # Where samples come in a list: each sample's own tensor in this place, by row.
+    peers: "dict[int, Field]" = field(default_factory=dict)
+    domain: Domain = field(init=False)
+
+    def __post_init__(self) -> None:
         with as_plain_tensors():
-            self.stored = tensor.detach().as_subclass(Tensor).cpu()
-        self.values = self.by_row(self.stored)
-        self.has_rows = len(self.values) == layout.size
-        self.domain = Domain(self.values)
+            self.stored = self.tensor.detach().as_subclass(Tensor).cpu()
+        self.is_target = self.layout.side(self.path) == "target"
+        self.is_stacked = self.layout.by_row(self.stored, self.path) is not None
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether its values can be told apart by sample. If not, its own first axis stands for the rows."""
+        return self.is_stacked or bool(self.peers)
+
+    @cached_property
+    def values(self) -> Tensor:
+        """The values, rows first."""
+        return self.by_row(self.stored)
 
     def by_row(self, tensor: Tensor) -> Tensor:
         """View a tensor of this one's shape with rows first."""
-        rows = self._layout.by_row(tensor)
-        return tensor if rows is None or len(rows) != self._layout.size else rows
+        rows = self.layout.by_row(tensor, self.path) if self.is_stacked else None
+        return rows if rows is not None else tensor[None] if self.peers else tensor
 
     @property
     def is_image(self) -> bool:
@@ -46,36 +64,78 @@ class Fields:
         self.batch, self.layout = batch, Layout(batch, n_inputs)
         # A tensor that is both input and target is one field.
         paths = {id(tensor): path for path, tensor in reversed(self.layout.tensors.items())}
-        tensors = {
-            path: tensor
+        self.all = [
+            Field(tensor, path, self.layout)
             for path, tensor in self.layout.tensors.items()
             if paths[id(tensor)] == path and _has_kernels(tensor)
-        }
-        sides = {path: self.layout.side(path) for path in tensors}
-        self.all = [
-            Field(tensor, _name(batch, path, sides), sides[path] == "target", self.layout)
-            for path, tensor in tensors.items()
         ]
-        self.size = self.layout.size or max((len(field.values) for field in self.all), default=1)
-        self._ordered = [pair for pair in itertools.permutations(self.all, 2) if _is_below(*pair)]
+        self.distinct = self._without_peers()
+        for one in self.distinct:
+            group = list(one.peers.values()) or [one]
+            name, domain = self._name(one), Domain(_pooled([member.values for member in group]))
+            for member in group:
+                member.name, member.domain = name, domain
+        self.size = self.layout.size or max((len(one.values) for one in self.all), default=1)
+        alone = [one for one in self.distinct if not one.peers]
+        self.ordered = [pair for pair in itertools.permutations(alone, 2) if _is_below(*pair)]
+
+    def _without_peers(self) -> list[Field]:
+        """Link the tensors that listed samples have in one place, and let the first stand for them."""
+        groups: dict[object, dict[int, Field]] = {}
+        for one in self.all:
+            if (depth := self.layout.list_depth(one.path)) is not None:
+                place = (one.path[:depth], one.path[depth + 1 :], one.stored.dtype, one.stored.ndim)
+                one.peers = groups.setdefault(place, {})
+                one.peers[one.path[depth]] = one
+        return [one for one in self.all if next(iter(one.peers.values()), one) is one]
+
+    def _name(self, one: Field) -> str:
+        if one.path and isinstance(one.path[-1], str):
+            return str(one.path[-1])
+        if len(one.path) == 1 and hasattr(self.batch, "_fields"):
+            return str(self.batch._fields[one.path[0]])
+        if sum(other.is_target == one.is_target for other in self.distinct) == 1:
+            return "target" if one.is_target else "input"
+        return spell("batch", one.path)
 
     def keeps_order(self, changed: Mapping[Field, Tensor]) -> bool:
         """Tell whether each tensor that lay below another, as a start does below an end, still does."""
         return all(
             bool((changed.get(low, low.stored) <= changed.get(high, high.stored)).all())
-            for low, high in self._ordered
-            if low in changed or high in changed
+            for low, high in self.ordered
         )
 
     def rebuilt(self, changed: Mapping[Field, Tensor]) -> Any:
         """Return the batch with new values in some tensors. The others are shared with it."""
-        new = {id(field.tensor): _like(field.tensor, values) for field, values in changed.items()}
+        new = {id(one.tensor): _like(one.tensor, values) for one, values in changed.items()}
         return map_tensors(lambda tensor: new.get(id(tensor), tensor), self.batch)
+
+    def rows_changed(self, changed: Mapping[Field, Tensor]) -> Rows:
+        """List the rows that own the new values."""
+        found = (
+            self.layout.rows_with(one.path, differs(values, one.stored)) for one, values in changed.items()
+        )
+        return tuple(sorted(set().union(*found)))
 
     def within(self, copy: Any) -> dict[Field, Tensor]:
         """Find each field in a copy of the batch."""
         copies = dict(zip(map(id, tensors_in(self.batch)), tensors_in(copy), strict=True))
-        return {field: copies[id(field.tensor)] for field in self.all}
+        return {one: copies[id(one.tensor)] for one in self.all}
+
+
+def differs(values: Tensor, before: Tensor) -> Tensor:
+    """Mark the elements that have changed. A missing value that stays missing has not."""
+    return (values != before) & ~(values.isnan() & before.isnan())
+
+
+def _pooled(samples: Sequence[Tensor]) -> Tensor:
+    """Join listed samples, so that a domain rests on all of them."""
+    if len(samples) == 1:
+        return samples[0]
+    for axis in (0, 1):
+        if len({sample.shape[axis + 1 :] for sample in samples}) == 1:
+            return torch.cat(list(samples), axis)
+    return torch.cat([sample.flatten() for sample in samples])
 
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
@@ -86,16 +146,6 @@ def _has_kernels(tensor: Tensor) -> bool:
     is_rare = tensor.dtype in (torch.uint16, torch.uint32, torch.uint64, torch.complex32)
     is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
     return dense(tensor) is tensor and not (is_rare or is_float8)
-
-
-def _name(batch: Any, path: Path, sides: Mapping[Path, str]) -> str:
-    if path and isinstance(path[-1], str):
-        return str(path[-1])
-    if len(path) == 1 and hasattr(batch, "_fields"):
-        return str(batch._fields[path[0]])
-    if list(sides.values()).count(sides[path]) == 1:
-        return sides[path]
-    return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
 def _is_below(low: Field, high: Field) -> bool:

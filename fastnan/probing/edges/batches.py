@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastnan.diagnosis.layout import Layout
-from fastnan.probing.data.fields import Field, Fields
+from fastnan.probing.data.fields import Field, Fields, differs
 from fastnan.probing.edges.edge import Edge, Family, Situation, Write, plain
 from fastnan.probing.edges.recipes import Recipe
 from fastnan.probing.edges.samples import Recipes, edited
@@ -18,18 +17,19 @@ _EVERY_ROW = slice(None)
 
 def uniform_edge(field: Field, recipe: Recipe) -> Edge | None:
     """Apply a recipe to every sample."""
-    values = edited(field, recipe, _EVERY_ROW) if recipe.is_uniform else None
-    if values is None:
-        return None
-    if (values == values[0]).all():
-        values = values[0].clone()
+    writes = []
+    for member in (field.peers.values() or [field]) if recipe.is_uniform else ():
+        if (values := edited(member, recipe, _EVERY_ROW)) is not None:
+            writes.append(
+                Write(member, _EVERY_ROW, values[0].clone() if (values == values[0]).all() else values)
+            )
     subject = f"every sample's {field.name}" if field.has_rows else f"every entry of {field.name}"
-    return Edge(f"{subject} {recipe.words}", (Write(field, _EVERY_ROW, values),))
+    return Edge(f"{subject} {recipe.words}", tuple(writes)) if writes else None
 
 
 def whole_batches(fields: Fields, recipes: Recipes) -> Iterator[Situation]:
     """Yield the situations, the cheapest and likeliest first."""
-    edges = list(_short_batches(fields.layout))
+    edges = list(_other_rows(fields))
     for field in sorted(recipes, key=lambda field: not field.is_target):
         if field.has_rows or field.domain.kind == "mask":
             edges += filter(None, (uniform_edge(field, recipe) for recipe in recipes[field]))
@@ -37,19 +37,46 @@ def whole_batches(fields: Fields, recipes: Recipes) -> Iterator[Situation]:
         for words, where, values in (*_constant_columns(field), *_rare_classes(field)):
             changed = field.values.clone()
             changed[where] = values
-            if not torch.equal(changed, field.values) and field.domain.allows(changed, field.values):
+            if differs(changed, field.values).any() and field.domain.allows(changed, field.values):
                 edges.append(Edge(words, (Write(field, where, values),)))
     return (Situation(Family.BATCH, (edge,)) for edge in edges)
 
 
-def _short_batches(layout: Layout) -> Iterator[Edge]:
-    for count, words in ((1, "one sample"), (2, "two samples")):
-        if count < layout.size:
-            yield Edge(f"the batch has only {words}", recut=partial(_first_rows, layout, count))
+def _other_rows(fields: Fields) -> Iterator[Edge]:
+    layout = fields.layout
+    if layout.doubt or layout.size < 2:
+        return
+    yield Edge("the batch has only one sample", recut=partial(layout.select, [0]))
+    if layout.size > 2:
+        yield Edge("the batch has only two samples", recut=partial(layout.select, [0, 1]))
+    if not all(field.is_stacked for field in fields.all):  # no sample can be written over another
+        yield Edge("a sample occurs twice", recut=partial(layout.overwritten, [1], [0]))
 
 
-def _first_rows(layout: Layout, count: int, _: Any) -> Any:
-    return layout.without(range(count, layout.size))
+def short_samples(fields: Fields) -> Iterator[Situation]:
+    """Where listed samples differ in length, as in their number of boxes or frames: one entry, or none."""
+    together: dict[object, list[Field]] = {}
+    for field in fields.distinct:
+        shapes = {row: peer.stored.shape for row, peer in field.peers.items()}
+        lengths = tuple((row, shape[0]) for row, shape in shapes.items())
+        is_ragged = len(set(shapes.values())) > 1 or len(shapes) < fields.size
+        if is_ragged and len({shape[1:] for shape in shapes.values()}) == 1:
+            together.setdefault(lengths, []).append(field)
+    for group in together.values():
+        names, row = " and ".join(field.name for field in group), next(iter(group[0].peers))
+        for length, words in ((0, "a length of 0"), (1, "a length of 1")):
+            recut = partial(_shortened, fields, [field.peers[row] for field in group], length)
+            edge = Edge(f"a sample has {words} in its {names}", recut=recut, rows=(row,))
+            yield Situation(Family.SAMPLE, (edge,))
+        if group[0].is_target:
+            recut = partial(_shortened, fields, [peer for field in group for peer in field.peers.values()], 0)
+            yield Situation(
+                Family.BATCH, (Edge(f"every sample has a length of 0 in its {names}", recut=recut),)
+            )
+
+
+def _shortened(fields: Fields, some: list[Field], length: int) -> Any:
+    return fields.rebuilt({field: field.stored[:length] for field in some})
 
 
 def _constant_columns(field: Field) -> Iterator[tuple[str, Any, Tensor]]:
@@ -88,7 +115,7 @@ def _rare_classes(field: Field) -> Iterator[tuple[str, Any, Tensor]]:
     elif domain.kind == "whole" and (field.has_rows or values.ndim > 1) and domain.least < domain.greatest:
         # Counting up to the greatest, as graphs and scatters do, leaves a gap only below it.
         absent = values[values < domain.greatest].max()
-        stand_in = values.new_tensor(domain.least if absent > domain.least else domain.greatest)
+        stand_in = values.new_tensor(domain.greatest)
         if values.ndim != 2 or not field.has_rows:
             yield f"the {field.name} is nowhere {plain(float(absent))}", values == absent, stand_in
         if values[0].numel() == 1:

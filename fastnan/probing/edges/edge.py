@@ -1,5 +1,6 @@
 """An edge, and the situation that one or several edges make."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -57,7 +58,7 @@ class Edge:
     writes: tuple[Write, ...] = ()
     drifts: tuple[Drift, ...] = ()
     rows: tuple[int, ...] = ()  # the samples that it changes; none if it is about the batch or the model
-    recut: Callable[[Any], Any] | None = None  # gives the batch another shape
+    recut: Callable[[], Any] | None = None  # builds a batch of another shape, and goes with no other edge
     is_extreme: bool = False
 
 
@@ -85,7 +86,7 @@ class Situation:
         """The situation in plain words."""
         first, *others = (edge.words for edge in self.edges)
         if first.startswith(A_SAMPLES):
-            others = [words.replace(A_SAMPLES, "its ", 1) for words in others]
+            others = [re.sub(f"^({A_SAMPLES}|the (?=prediction))", "its ", words) for words in others]
         return " and ".join([first, *others])
 
 

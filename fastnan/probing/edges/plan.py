@@ -6,44 +6,56 @@ import torch
 
 from fastnan.probing.data.fields import Field, Fields
 from fastnan.probing.edges import training
-from fastnan.probing.edges.batches import whole_batches
+from fastnan.probing.edges.batches import short_samples, whole_batches
 from fastnan.probing.edges.edge import Situation
-from fastnan.probing.edges.recipes import recipes_for
+from fastnan.probing.edges.recipes import Recipe, recipes_for
 from fastnan.probing.edges.samples import Samples
 from fastnan.probing.surveying.survey import Survey
+from fastnan.probing.witness import written
 
 
-def plan(fields: Fields, survey: Survey, names: training.Names) -> list[Situation]:
+def plan(fields: Fields, survey: Survey, names: training.Names, is_all_float16: bool) -> list[Situation]:
     """List every situation worth a trial, the most ordinary first."""
-    varied = [field for field in fields.all if _varies(field)]
-    recipes = {field: recipes_for(field, survey.markers.get(field, {})) for field in varied}
+    varied = [field for field in fields.distinct if not _is_scaffolding(field)]
+    recipes = {field: _recipes(field, survey) for field in varied}
     samples = Samples(fields, recipes)
     situations = [
         *samples.alone(),
         *samples.repeated(),
+        *short_samples(fields),
         *samples.together(),
         *whole_batches(fields, recipes),
         *training.exact_fits(survey),
         *training.constant_fits(varied, survey),
         *training.saturated_layers(survey, names),
         *training.confident_at_edges(survey, names, recipes, samples),
-        *samples.outliers(survey),
+        *samples.outliers(survey, is_all_float16),
     ]
+    if fields.ordered:
+        situations = [one for one in situations if fields.keeps_order(written(one.edges))]
     return sorted(situations, key=lambda situation: situation.family.rarity)
 
 
-def _varies(field: Field) -> bool:
-    """Tell data from the batch's scaffolding: a causal mask, or which graph each node belongs to."""
-    values = field.values
-    if field.has_rows or field.domain.kind not in ("mask", "whole"):
-        return True
-    if values.ndim == 1:
-        return bool((values.float().diff() < 0).any())
-    return field.domain.kind != "mask" or values.shape[-1] != values.shape[-2] or not _is_banded(values)
+def _is_scaffolding(field: Field) -> bool:
+    """Recognise what is no data: a causal mask, offsets, a sort order, or which graph each node is in."""
+    values = field.stored
+    if field.domain.kind not in ("mask", "whole") or field.peers:
+        return False
+    if values.ndim > 1:
+        is_square = values.shape[-1] == values.shape[-2] and not field.has_rows
+        return is_square and torch.equal(values[..., 1:, 1:], values[..., :-1, :-1])
+    steps = values.long().diff()
+    if field.has_rows:
+        return len(values) > 2 and bool(values[0] == 0 and steps.min() > 0 and values[-1] >= len(values))
+    is_order = torch.equal(values.long().sort().values, torch.arange(len(values)))
+    return is_order or not ((steps < 0).any() and (steps > 0).any())
 
 
-def _is_banded(matrix: torch.Tensor) -> bool:
-    return torch.equal(matrix[..., 1:, 1:], matrix[..., :-1, :-1])
+def _recipes(field: Field, survey: Survey) -> list[Recipe]:
+    if field.domain.kind == "whole" and not field.has_rows and field.stored.shape[:-1] == (2,):
+        return []  # a list of edges, whose two rows are not samples
+    group = field.peers.values() or [field]
+    return recipes_for(field, dict(pair for one in group for pair in survey.markers.get(one, {}).items()))
 
 
 def packed(situations: Iterable[Situation]) -> list[list[Situation]]:
@@ -51,7 +63,10 @@ def packed(situations: Iterable[Situation]) -> list[list[Situation]]:
     packs: list[list[Situation]] = []
     open_packs: dict[object, list[tuple[set[int], list[Situation]]]] = {}
     for situation in situations:
-        rows, shared = set(situation.rows), tuple(edge for edge in situation.edges if not edge.rows)
+        rows, shared = (
+            set(situation.rows),
+            tuple(edge for edge in situation.edges if edge.recut or not edge.rows),
+        )
         alike = open_packs.setdefault((situation.family, shared, situation.only_at), [])
         room = next((entry for entry in alike if rows and entry[0] and not entry[0] & rows), None)
         if room is None:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastnan.probing.data.fields import Field, Fields
+from fastnan.probing.data.fields import Field, Fields, differs
 from fastnan.probing.edges.edge import A_SAMPLES, Edge, Family, Situation, Write, plain
 from fastnan.probing.edges.recipes import Recipe
 from fastnan.probing.surveying.risks import ANGLES
@@ -32,15 +32,18 @@ def edited(field: Field, recipe: Recipe, rows: slice) -> Tensor | None:
     try:
         for sample in after:
             recipe.edit(sample)
-    except (RuntimeError, OverflowError):  # a marker that this dtype cannot hold
+    except (RuntimeError, IndexError, OverflowError):  # it does not fit this sample's dtype or shape
         return None
-    if torch.equal(after, before):
+    if not differs(after, before).any():
         return None
     return after if recipe.is_vouched_for or field.domain.allows(after, before) else None
 
 
 def sample_edge(field: Field, recipe: Recipe, row: int, is_extreme: bool = False) -> Edge | None:
     """Apply a recipe to one sample."""
+    if field.peers and row not in field.peers:
+        return None
+    field = field.peers.get(row, field)
     own = slice(row % len(field.values), row % len(field.values) + 1)
     if (values := edited(field, recipe, own)) is None:
         return None
@@ -90,7 +93,7 @@ class Samples:
 
     def repeated(self) -> Iterator[Situation]:
         """Two samples that are the same, in one tensor or in all, or that point opposite ways."""
-        fields = [field for field in self._recipes if len(field.values) > 1]
+        fields = [field for field in self._recipes if len(field.values) > 1 and self._recipes[field]]
         for field in fields:
             if field.domain.kind in ("real", "complex") or field.values.ndim > 1:
                 yield from self._twins(Family.SAMPLE, f"two samples have the same {field.name}", [field], 1)
@@ -108,14 +111,14 @@ class Samples:
         if writes:
             yield Situation(family, (Edge(words, tuple(writes), rows=tuple(sorted(rows))),))
 
-    def outliers(self, survey: Survey) -> Iterator[Situation]:
+    def outliers(self, survey: Survey, is_all_float16: bool) -> Iterator[Situation]:
         """Samples far larger than the others, where nothing bounds them."""
         for field in self._recipes:
             if field.domain.kind not in ("real", "complex") or field.domain.high < math.inf:
                 continue
             for sign in (1, -1) if field.domain.low < 0 else (1,):
                 row, situation = next(self._rows), None
-                for factor in _factors(field, survey.uses_float16):
+                for factor in _factors(field, survey.uses_float16 and not is_all_float16):
                     words = f"is an outlier, {plain(sign * factor)} times its value"
                     recipe = Recipe(words, partial(Tensor.mul_, other=sign * factor))
                     if edge := sample_edge(field, recipe, row, factor > _ORDINARY_OUTLIER):
@@ -128,13 +131,18 @@ class Samples:
                 yield Situation(Family.OUTLIER, (edge,), only_at=ANGLES)
 
 
-def _factors(field: Field, uses_float16: bool) -> tuple[int, ...]:
+def _factors(field: Field, casts_to_float16: bool) -> tuple[int, ...]:
     if field.is_image:  # a pixel has its limits, however it was normalised
         return (_ORDINARY_OUTLIER,)
-    return _ORDINARY_OUTLIER, _OUTLIER, *(_FLOAT16_OUTLIERS if uses_float16 and not field.is_target else ())
+    return (
+        _ORDINARY_OUTLIER,
+        _OUTLIER,
+        *(_FLOAT16_OUTLIERS if casts_to_float16 and not field.is_target else ()),
+    )
 
 
 def _matched(source: Field, field: Field, sign: int, row: int) -> Edge | None:
+    source = source.peers.get(row, source)
     values = source.values[row % len(source.values)]
     words = f"{'equals' if sign == 1 else 'is the opposite of'} its {source.name}"
     return sample_edge(

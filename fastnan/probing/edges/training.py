@@ -34,13 +34,19 @@ def exact_fits(survey: Survey) -> Iterator[Situation]:
                 values = field.domain.project(sign * field.by_row(prediction.values))
                 if sign == -1 and not field.domain.structure("unit", "ball"):
                     continue
-                for row in range(min(len(values), _EXACT_ROWS)):
-                    recipe = Recipe(f"{relation} its prediction", partial(Tensor.copy_, other=values[row]))
+                for row in _rows_of(field)[:_EXACT_ROWS]:
+                    recipe = Recipe(
+                        f"{relation} its prediction", partial(Tensor.copy_, other=values[row % len(values)])
+                    )
                     if edge := sample_edge(field, recipe, row):
                         yield Situation(Family.FIT, (edge,))
-                if sign == 1 and field.domain.allows(values, field.values):
+                if sign == 1 and not field.peers and field.domain.allows(values, field.values):
                     words = f"every sample's {field.name} equals its prediction"
                     yield Situation(Family.FIT, (Edge(words, (Write(field, slice(None), values),)),))
+
+
+def _rows_of(field: Field) -> Sequence[int]:
+    return [row for row, peer in field.peers.items() if peer is field] or range(len(field.values))
 
 
 def constant_fits(fields: Sequence[Field], survey: Survey) -> Iterator[Situation]:
@@ -75,7 +81,7 @@ def saturated_layers(survey: Survey, names: Names) -> Iterator[Situation]:
         last = max(rectified, key=lambda layer: layer.bit)
         drifts = tuple(drift for layer in rectified for drift in _killed(layer))
         yield Situation(
-            Family.CONFIDENT, (Edge(f"the ReLU after {_name([last], names)} is dead", (), drifts),)
+            Family.CONFIDENT, (Edge(f"the ReLU after {layer_name([last], names)} is dead", (), drifts),)
         )
 
 
@@ -108,7 +114,7 @@ def _leanings(layers: Layers, names: Names, is_prediction: bool) -> dict[str, tu
     classes = [layer for layer in biased if layer.bias is not None and layer.bias.numel() > 1]
 
     def edge(some: Layers, how: str, level: int, drifts: Iterator[Drift]) -> Edge:
-        subject = "the prediction is confident" if is_prediction else f"{_name(some, names)} saturates"
+        subject = "the prediction is confident" if is_prediction else f"{layer_name(some, names)} saturates"
         is_extreme = level not in (_SHIFTS[0], _SPREADS[0])
         return Edge(f"{subject}, with {how.format(level)}", drifts=tuple(drifts), is_extreme=is_extreme)
 
@@ -150,6 +156,7 @@ def _drifts(layer: Layer, of_weight: Change, of_bias: Change) -> tuple[Drift, ..
     return (Drift(layer.weight, of_weight), *([] if layer.bias is None else [Drift(layer.bias, of_bias)]))
 
 
-def _name(layers: Layers, names: Names) -> str:
+def layer_name(layers: Layers, names: Names) -> str:
+    """Name the last of some layers."""
     name = names.get(layers[-1].weight, "weight").removesuffix("weight").rstrip(".")
     return f"layer {name}" if name else "the layer"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ class Hazard(NamedTuple):
 
     position: int
     margin: Callable[[Tensor], Tensor] | None = None  # None where no one number says it
-    is_pole: bool = False  # only the edge itself fails, and beyond it all is well again
+    # Beyond a pole all is well again, and only size leads to an overflow.
+    edge: Literal["boundary", "pole", "overflow"] = "boundary"
 
 
 def _below_overflow(values: Tensor) -> Tensor:
@@ -27,15 +28,15 @@ ANGLES = names("atan2 angle")
 _HAZARDS = {
     **dict.fromkeys(names("log log2 log10 sqrt rsqrt lgamma digamma"), _POSITIVE),
     **dict.fromkeys(names("acos asin atanh erfinv"), Hazard(0, lambda values: 1 - values.abs())),
-    **dict.fromkeys(names("exp expm1"), Hazard(0, _below_overflow)),
-    **dict.fromkeys(names("sinh cosh"), Hazard(0, lambda values: _below_overflow(values.abs()))),
+    **dict.fromkeys(names("exp expm1"), Hazard(0, _below_overflow, "overflow")),
+    **dict.fromkeys(names("sinh cosh"), Hazard(0, lambda values: _below_overflow(values.abs()), "overflow")),
     **dict.fromkeys(ANGLES | names("exp2 std std_mean"), Hazard(0)),
     "log1p": Hazard(0, lambda values: values + 1),
     "acosh": Hazard(0, lambda values: values - 1),
     "logit": Hazard(0, lambda values: values.minimum(1 - values)),
     "xlogy": Hazard(1, lambda values: values),
-    "div": Hazard(1, torch.abs, is_pole=True),
-    "reciprocal": Hazard(0, torch.abs, is_pole=True),
+    "div": Hazard(1, torch.abs, "pole"),
+    "reciprocal": Hazard(0, torch.abs, "pole"),
 }
 
 

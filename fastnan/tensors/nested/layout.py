@@ -97,6 +97,11 @@ class Layout:
         stacked = [part for part in parts if isinstance(part, Stacked)]
         return stacked[0].view(tensor) if stacked and len(stacked) == len(parts) else None
 
+    def list_depth(self, path: Path) -> int | None:
+        """Say which key of a path is a row's number, if the path leads into a list of samples."""
+        part, rest = self._part_at(path)
+        return len(path) - len(rest) if isinstance(part, Listed) and rest else None
+
     def select(self, rows: Sequence[int]) -> Any:
         """Copy the batch with these rows only, and with what travels beside them, such as their names."""
         return replaced(self._batch, {path: part.take(rows) for path, part in self._parts.items()})
