@@ -42,7 +42,7 @@ def _rows(collate: Collate, samples: list[Any]) -> list[dict[Path, Tensor]]:
     layout = Layout(collate(map_tensors(remade, samples)), n_rows=len(samples))
     return [
         {path: tensor.as_subclass(Tensor) for path, tensor in row.items() if dense(tensor) is tensor}
-        for row in map(layout.values_of, range(layout.size))
+        for row in layout.values_by_row()
     ]
 
 

@@ -119,6 +119,10 @@ class Layout:
         """One row's own tensors. Their paths leave out its place in any list of samples."""
         return dict(found for path, part in self._parts.items() for found in part.alone(row, path))
 
+    def values_by_row(self) -> list[dict[Path, Tensor]]:
+        """Each row's own tensors."""
+        return [self.values_of(row) for row in range(self.size)]
+
     def repeated_rows(self) -> Rows:
         """List the rows whose first input equals another row's."""
         keys = []
