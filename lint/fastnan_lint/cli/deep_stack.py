@@ -48,6 +48,19 @@ def interrupts_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
+def start_deep_thread(run: Callable[[], None]) -> threading.Thread:
+    limit = memory_limit()
+    mebibytes = min(_STACK_MEBIBYTES, limit // _SHARES_OF_A_LIMIT) if limit else _STACK_MEBIBYTES
+    thread = threading.Thread(target=run, name="fastnan-lint", daemon=True)
+    stack_size = threading.stack_size(mebibytes * _MEBIBYTE)
+    try:
+        with interrupts_deferred():  # the thread inherits this, so Ctrl-C wakes the one that waits
+            thread.start()
+    finally:
+        threading.stack_size(stack_size)
+    return thread
+
+
 def run_deep(work: Callable[[Task], Result], task: Task) -> Result:
     """Run one task on a thread of its own."""
     results: list[Result] = []
@@ -60,18 +73,9 @@ def run_deep(work: Callable[[Task], Result], task: Task) -> Result:
         except BaseException as error:
             errors.append(error)
 
-    limit = memory_limit()
-    mebibytes = min(_STACK_MEBIBYTES, limit // _SHARES_OF_A_LIMIT) if limit else _STACK_MEBIBYTES
     recursion_limit = sys.getrecursionlimit()
     sys.setrecursionlimit(_RECURSION_LIMIT)
-    stack_size = threading.stack_size(mebibytes * _MEBIBYTE)
-    thread = threading.Thread(target=run, daemon=True)
-    try:
-        with interrupts_deferred():  # the thread inherits this, so Ctrl-C wakes the one that waits
-            thread.start()
-    finally:
-        threading.stack_size(stack_size)
-    thread.join()
+    start_deep_thread(run).join()
     sys.setrecursionlimit(recursion_limit)
     if errors:
         raise errors[0]

@@ -41,17 +41,20 @@ def concise(finding: Finding, colour: bool) -> str:
     return f"{where}: {_paint(finding.code, _RED, colour)} {printable(with_confidence(finding))}"
 
 
-def full(finding: Finding, colour: bool) -> str:
+def marked_source(finding: Finding, colour: bool) -> list[str]:
+    """Return the finding's line, and carets under the finding."""
     before, marked, after = _excerpt(finding)
     number = str(finding.start.line)
-    margin = " " * len(number)
     carets = " " * display_width(before) + _paint("^" * max(display_width(marked), 1), _RED, colour)
-    lines = [
-        concise(finding, colour),
-        _paint(f"{margin} |", _BLUE, colour),
+    return [
         f"{_paint(f'{number} |', _BLUE, colour)} {printable(before + marked + after)}",
-        f"{_paint(f'{margin} |', _BLUE, colour)} {carets}",
+        f"{_paint(' ' * len(number) + ' |', _BLUE, colour)} {carets}",
     ]
+
+
+def full(finding: Finding, colour: bool) -> str:
+    margin = " " * len(str(finding.start.line))
+    lines = [concise(finding, colour), _paint(f"{margin} |", _BLUE, colour), *marked_source(finding, colour)]
     notes = {"evidence": finding.evidence, "fix": finding.advice + _FIX_FLAGS[finding.fixable]}
     for label, note in notes.items():
         if note:

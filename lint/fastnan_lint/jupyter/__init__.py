@@ -1,0 +1,1 @@
+"""`%load_ext fastnan_lint`. It uses only the shell that it is given, so IPython is no dependency."""
