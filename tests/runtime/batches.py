@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+from fastcore.foundation import L
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 
@@ -146,6 +147,7 @@ SEPARABLE = {
     "zipped": lambda rows: tuple(zip(*((x, {"labels": y}) for x, y in rows), strict=True)),
     "list beside a tensor": lambda rows: ([ragged(*row).T for row in rows], labels(rows)),
     "list of pairs": list,
+    "fastai list": lambda rows: (L(images(rows)), labels(rows)),
     "list of dicts": lambda rows: [{"image": x, "label": y} for x, y in rows],
     "list of dataclasses": lambda rows: [Frozen(*row) for row in rows],
     "list of graphs": lambda rows: ([graph_of(*row) for row in rows], labels(rows)),

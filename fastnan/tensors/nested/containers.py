@@ -54,7 +54,7 @@ class Kind(Enum):
 @_per_class
 def kind_of(cls: type) -> Kind:
     """Tell how instances of a class are opened."""
-    if issubclass(cls, (torch.Tensor, str, bytes, bytearray, *_MACHINERY)):
+    if issubclass(cls, (torch.Tensor, str, bytes, bytearray, memoryview, *_MACHINERY)):
         return Kind.LEAF
     if issubclass(cls, tuple | list):
         return Kind.SEQUENCE
@@ -64,7 +64,7 @@ def kind_of(cls: type) -> Kind:
         return Kind.LEAF
     if issubclass(cls, Mapping):
         return Kind.MAPPING
-    if issubclass(cls, Sequence) and hasattr(cls, "append"):
+    if issubclass(cls, Sequence) and hasattr(cls, "__setitem__"):
         return Kind.SEQUENCE
     is_record = issubclass(cls, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(cls)
     return Kind.OBJECT if is_record or not is_foreign(cls) else Kind.LEAF
