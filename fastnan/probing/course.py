@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from tqdm import tqdm
 
@@ -31,14 +32,20 @@ _SECONDS_BEFORE_BAR = 3
 
 def run_probe(subject: Subject, batch: Any, trials: int | None, viewer: Viewer | None = None) -> Report:
     """Probe a step, and leave everything as it was."""
-    subject = replace(subject, model=with_own_lazy_modules(subject.model))
+    if not tensors_in(batch):
+        raise TypeError("the batch holds no tensor, so there is nothing to probe with")
+    with torch.inference_mode(False), subject.conditions():
+        return _probe(replace(subject, model=with_own_lazy_modules(subject.model)), batch, trials, viewer)
+
+
+def _probe(subject: Subject, batch: Any, trials: int | None, viewer: Viewer | None) -> Report:
     # Findings outlive the call, and a loader may reuse its memory.
     copies = {id(tensor): remade(tensor) for tensor in tensors_in(batch)}
     healthy = Witness(map_tensors(lambda tensor: copies[id(tensor)], batch))
     if diagnosis := subject.diagnose(healthy, with_rows=True):
         return Report((Finding(diagnosis, ALREADY_FAILS, False, subject, healthy, viewer),), 1)
     if trials == 1:
-        return Report((), 1)
+        return Report((), 1, is_complete=False)
     fields = Fields(healthy.batch, subject.n_inputs)
     paths = module_paths(subject.model, subject.also)
     survey = Survey(paths, fields)
@@ -62,7 +69,7 @@ def run_probe(subject: Subject, batch: Any, trials: int | None, viewer: Viewer |
     counts = Counter(search.tried.values())
     tried = {family.value: counts[family] for family in Family if counts[family]}
     rejected = Counter(_first_line(error) for _, error in search.rejected)
-    return Report(findings, budget.spent, tried, dict(rejected), search.untried)
+    return Report(findings, budget.spent, tried, dict(rejected), search.is_complete)
 
 
 def _findings(

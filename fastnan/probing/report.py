@@ -35,7 +35,8 @@ class Finding:
 
     def reproduce(self) -> Diagnosis | None:
         """Run the witness on the model as it is now. Returns its diagnosis, or None if it is finite."""
-        diagnosis = self._subject.diagnose(self._witness)
+        with self._subject.conditions():
+            diagnosis = self._subject.diagnose(self._witness)
         return diagnosis and replace(diagnosis, rows=self.diagnosis.rows)
 
     def show_batch(
@@ -70,7 +71,7 @@ class Report(Sequence[Finding]):
     trials: int  # how often the search ran the step
     tried: Mapping[str, int] = field(default_factory=dict)  # how many edges of each kind
     rejected: Mapping[str, int] = field(default_factory=dict)  # how many edges got each of the step's errors
-    untried: int = 0  # edges that the trials did not reach
+    is_complete: bool = True  # False if the trials ran out
 
     @property
     def already_fails(self) -> bool:
@@ -109,8 +110,8 @@ class Report(Sequence[Finding]):
         if self.rejected:
             errors = "; ".join(map(_cut, list(self.rejected)[:_REJECTIONS_SHOWN]))
             yield f"the step rejected {sum(self.rejected.values())} of them with its own error: {errors}"
-        if self.untried:
-            yield f"the trials ran out with {_counted(self.untried, 'edge')} left: raise `trials` to try them"
+        if not self.is_complete:
+            yield "the trials ran out first: raise `trials` to try the remaining edges"
 
 
 def _counted(count: int, noun: str) -> str:

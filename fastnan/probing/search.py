@@ -71,10 +71,9 @@ class Search:
                 self._steer(task)
 
     @property
-    def untried(self) -> int:
-        """How many situations and operands the trials did not reach."""
-        tasks = (*self._queue, *self._spare)
-        return sum(len(task.pack) if isinstance(task, _Attempt) else 1 for task in tasks)
+    def is_complete(self) -> bool:
+        """Whether the trials were enough for everything."""
+        return not (self._queue or self._spare)
 
     def _steer(self, steering: Steering) -> None:
         known = self.causes.get(place_of(steering.risk.site))
@@ -83,6 +82,8 @@ class Search:
         self.tried[steering] = steering.family
         if situation := steering.situation(self._budget.take):
             self._queue.appendleft(_Attempt([situation]))
+        elif self._budget.spent == self._budget.limit:
+            self._queue.appendleft(steering)
 
     def _try(self, attempt: _Attempt) -> None:
         pack = attempt.pack

@@ -1,7 +1,7 @@
 """The model and step under study, and the ways to run them. Each run starts from the same state."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from fastnan.diagnosis import Diagnosis, investigate
 from fastnan.diagnosis.investigation import follow
-from fastnan.diagnosis.replay.replayer import Failure, Observer, Replayer, Step
+from fastnan.diagnosis.replay.replayer import Failure, Observer, Replayer, Setting, Step
 from fastnan.diagnosis.tracing.origins import Birth
 from fastnan.diagnosis.tracing.sites import Site
 from fastnan.probing.witness import Witness
@@ -40,6 +40,7 @@ class Subject:
     n_inputs: int | None = None
     also: Sequence[nn.Module] = ()  # further modules whose state and parameters count
     is_all_float16: bool = False  # so that a value beyond its range would break any model
+    conditions: Setting = nullcontext  # holds around all runs, as a Learner's training mode does
 
     def run(self, witness: Witness, loss_scale: float = 1.0) -> Failure | None:
         """Run the step, forward and backward."""

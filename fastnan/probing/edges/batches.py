@@ -49,7 +49,11 @@ def _other_rows(fields: Fields) -> Iterator[Edge]:
     yield Edge("the batch has only one sample", recut=partial(layout.select, [0]))
     if layout.size > 2:
         yield Edge("the batch has only two samples", recut=partial(layout.select, [0, 1]))
-    if not all(field.is_stacked for field in fields.all):  # no sample can be written over another
+    # Where samples differ in shape, one cannot be written over another.
+    unstacked = (field for field in fields.distinct if not field.is_stacked)
+    if any(
+        layout.rows_with(field.path, torch.ones_like(field.tensor, dtype=torch.bool)) for field in unstacked
+    ):
         yield Edge("a sample occurs twice", recut=partial(layout.overwritten, [1], [0]))
 
 

@@ -72,17 +72,17 @@ def constant_fits(fields: Sequence[Field], survey: Survey) -> Iterator[Situation
 
 
 def saturated_layers(survey: Survey, names: Names) -> Iterator[Situation]:
-    """Saturate the layers that feed the loss or a risky operation, and kill the ReLUs before them."""
+    """Kill the last ReLUs before the loss or a risky operation, and saturate the layers that feed them."""
     flows = [survey.loss, *(risk.flow for risk in survey.risks)]
-    for layers in filter(None, dict.fromkeys(flow.last_layers for flow in flows)):
-        for mild, strong in _leanings(layers, names, layers == survey.loss.last_layers).values():
-            yield Situation(Family.CONFIDENT, (strong,), Situation(Family.CONFIDENT, (mild,)))
     for rectified in filter(None, dict.fromkeys(flow.rectified for flow in flows)):
         last = max(rectified, key=lambda layer: layer.bit)
         drifts = tuple(drift for layer in rectified for drift in _killed(layer))
         yield Situation(
             Family.CONFIDENT, (Edge(f"the ReLU after {layer_name([last], names)} is dead", (), drifts),)
         )
+    for layers in filter(None, dict.fromkeys(flow.last_layers for flow in flows)):
+        for mild, strong in _leanings(layers, names, layers == survey.loss.last_layers).values():
+            yield Situation(Family.CONFIDENT, (strong,), Situation(Family.CONFIDENT, (mild,)))
 
 
 def confident_at_edges(
