@@ -87,8 +87,8 @@ def measure(label, model, step, batch):
     seconds, report = cpu_seconds(whole)
     step_time = sorted(times + [cpu_seconds(plain)[0] for _ in range(5)])[5]
     memory = peak_bytes(whole) / peak_bytes(plain)
-    figures = f"{step_time * 1e3:>8.0f}{report.trials:>8}{len(report):>10}{seconds / step_time:>7.0f}{memory:>13.2f}"
-    print(f"{label:<42}{figures}")
+    counts = f"{step_time * 1e3:>8.0f}{report.trials:>8}{len(report):>10}"
+    print(f"{label:<42}{counts}{seconds / step_time:>7.0f}{memory:>13.2f}")
 
 
 def print_cost():
