@@ -69,7 +69,7 @@ class Baseline:
         path = os.path.realpath(file)
         with suppress(ValueError):  # it is on another drive
             path = os.path.relpath(path, self._folder)
-        return _portable(path)
+        return _portable(os.fsencode(path).decode(errors="surrogateescape"))  # whatever the locale
 
     def _is_gone(self, name: str, searched: Sequence[str]) -> bool:
         path = os.path.normpath(os.path.join(self._folder, name))

@@ -4,7 +4,6 @@ pathspec translates the wildcards. It also lets a pattern match whatever lies be
 to `re` as it stands, so the pattern is respelled first.
 """
 
-import os
 import re
 import string
 from contextlib import suppress
@@ -34,7 +33,7 @@ _CLASSES = {
 
 def as_bytes(text: str, *, fold_case: bool = False) -> str:
     """Return `text` with one character for each of its bytes."""
-    data = os.fsencode(text)
+    data = text.encode(errors="surrogateescape")
     return (data.lower() if fold_case else data).decode("latin-1")
 
 

@@ -164,6 +164,9 @@ def test_paths_do_not_depend_on_the_platform():
     path.rename("src/é.py")
     write("known.json", read("known.json").replace("src/", r"src\\"))
     assert paths() == []
+    write("à.py", LOG)
+    write("pyproject.toml", read("pyproject.toml") + 'exclude = ["à.py"]')
+    assert spawn(env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}) == (0, "", "")
 
 
 def test_each_project_has_its_own_baseline(monkeypatch):
