@@ -11,13 +11,20 @@ if TYPE_CHECKING:
     from fastnan.check import check_finite, reset_report_budget
     from fastnan.closure import safe_closure
     from fastnan.detector import NanDetector
-    from fastnan.diagnosis import diagnose
-    from fastnan.incident import NonFiniteError
+    from fastnan.diagnosis import Diagnosis, diagnose
+    from fastnan.guard.plain import Guard
+    from fastnan.incident import Incident, NonFiniteError
     from fastnan.incident_file import load_incident
     from fastnan.probe_entry import probe
+    from fastnan.trainers.huggingface import guard_trainer as guard_trainer
+    from fastnan.trainers.lightning import LightningGuard as LightningGuard
 
+# `import *` leaves out the two other trainers' guards, so that it works, and quickly, without their extras.
 __all__ = [
+    "Diagnosis",
     "DropNanRows",
+    "Guard",
+    "Incident",
     "NanDetector",
     "NanDetectorCallback",
     "NanGuard",
@@ -31,29 +38,34 @@ __all__ = [
     "safe_closure",
 ]
 
-# Names load on first use, because torch and fastai are extras.
+# Names load on first use, because torch and the trainers are extras.
 _HOMES = {
-    "DropNanRows": "callbacks.drop_rows",
-    "NanDetector": "detector",
-    "NanDetectorCallback": "callbacks.detector",
-    "NanGuard": "callbacks.guard",
-    "NonFiniteError": "incident",
-    "check_finite": "check",
-    "diagnose": "diagnosis",
-    "find_nan_items": "callbacks.scan",
-    "load_incident": "incident_file",
-    "probe": "probe_entry",
-    "reset_report_budget": "check",
-    "safe_closure": "closure",
+    "Diagnosis": ("diagnosis.record", "torch"),
+    "DropNanRows": ("callbacks.drop_rows", "fastai"),
+    "Guard": ("guard.plain", "torch"),
+    "Incident": ("incident", "torch"),
+    "LightningGuard": ("trainers.lightning", "lightning"),
+    "NanDetector": ("detector", "torch"),
+    "NanDetectorCallback": ("callbacks.detector", "fastai"),
+    "NanGuard": ("callbacks.guard", "fastai"),
+    "NonFiniteError": ("incident", "torch"),
+    "check_finite": ("check", "torch"),
+    "diagnose": ("diagnosis", "torch"),
+    "find_nan_items": ("callbacks.scan", "fastai"),
+    "guard_trainer": ("trainers.huggingface", "transformers"),
+    "load_incident": ("incident_file", "torch"),
+    "probe": ("probe_entry", "torch"),
+    "reset_report_budget": ("check", "torch"),
+    "safe_closure": ("closure", "torch"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fastnan' has no attribute {name!r}")
-    extra = "fastai" if _HOMES[name].startswith("callbacks.") else "torch"
+    home, extra = _HOMES[name]
     try:
-        module = import_module(f"fastnan.{_HOMES[name]}")
+        module = import_module(f"fastnan.{home}")
     except ImportError as error:
         if (error.name or "").startswith("fastnan"):
             raise
@@ -64,4 +76,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return list(_HOMES)

@@ -14,6 +14,7 @@ from fastnan.incident import NonFiniteError
 from fastnan.reporting.log import say
 from fastnan.settings import require_count
 from fastnan.tensors import finite
+from fastnan.tensors.ranks import Ranks
 from fastnan.tensors.torch_internals import as_plain_tensors
 
 Parameters = nn.Module | Tensor | Mapping[str, Tensor] | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
@@ -23,6 +24,7 @@ Components = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 # A context made from the step number would otherwise grow the table without end.
 _MAX_CONTEXTS = 1024
 _failures: Counter[str] = Counter()
+_BAD_LOSS = "non-finite loss"
 
 
 def check_finite(
@@ -38,7 +40,7 @@ def check_finite(
     """Return True if loss and gradients are finite, and no parameter without a gradient is NaN."""
     require_count("max_reports", max_reports, 0)
     losses, named = named_losses(loss), named_parameters(parameters)
-    if not (problem := find_problem(losses, named)):
+    if not (problem := _on_any_rank(find_problem(losses, named), Ranks(weight for _, weight in named))):
         return True
     if len(_failures) >= _MAX_CONTEXTS and context not in _failures:
         del _failures[next(iter(_failures))]
@@ -115,8 +117,18 @@ def find_problem(losses: Mapping[str, Tensor], named: list[tuple[str, Tensor]]) 
             if math.isnan(sentinel) and finite.count_nonfinite(tensor)[0]:
                 return "NaN parameter"
         elif not math.isfinite(sentinel) and any(finite.count_nonfinite(tensor)):
-            return "non-finite loss" if index < len(losses) else "non-finite gradient"
+            return _BAD_LOSS if index < len(losses) else "non-finite gradient"
     return None
+
+
+def _on_any_rank(problem: str | None, ranks: Ranks) -> str | None:
+    """A rank sees only its own shards, and cannot skip a step alone."""
+    if ranks.count == 1:
+        return problem
+    problems = ranks.gather(problem)
+    first = _BAD_LOSS if _BAD_LOSS in problems else next(filter(None, problems), None)
+    at_fault = [str(rank) for rank, found in enumerate(problems) if found == first]
+    return first and f"{first} on rank {', '.join(at_fault)}"
 
 
 def _loss_lines(losses: Mapping[str, Tensor], components: Components | None) -> list[str]:

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fastnan.incident import Action, Incident
+from fastnan.incident import Incident, Response
 
 MAX_INCIDENTS = 1000
 FIRST_INCIDENTS_KEPT = 100
 MAX_POINTS = 4096
+_NO_MARKS: frozenset[Response] = frozenset()
 
 
 class FailedBatch(NamedTuple):
@@ -34,7 +35,7 @@ class Point:
     first_batch: int
     loss: float = math.nan
     grad_norm: float = math.nan
-    actions: frozenset[Action] = frozenset()
+    actions: frozenset[Response] = frozenset()
 
     def absorb(self, later: "Point") -> None:
         """Keep the peaks, since they are what a reader looks for."""
@@ -49,24 +50,38 @@ def _peak(first: float, second: float) -> float:
 class Curve:
     """Loss and gradient norm by batch. When full, it halves its resolution."""
 
+    _marks = _NO_MARKS
+
     def __init__(self) -> None:
         self.points: list[Point] = []
         self.n_batches = 0
         self.batches_per_point = 1
 
-    def add(self, loss: float = math.nan, grad_norm: float = math.nan, action: Action | None = None) -> None:
+    def add(
+        self, loss: float = math.nan, grad_norm: float = math.nan, action: Response | None = None
+    ) -> None:
         """Record the next batch."""
         if self.n_batches == MAX_POINTS * self.batches_per_point:
             for first, second in zip(self.points[::2], self.points[1::2], strict=True):
                 first.absorb(second)
             self.points = self.points[::2]
             self.batches_per_point *= 2
-        point = Point(self.n_batches, loss, grad_norm, frozenset(() if action is None else (action,)))
+        point = Point(
+            self.n_batches, loss, grad_norm, self._marks if action is None else frozenset((action,))
+        )
+        self._marks = _NO_MARKS
         if self.n_batches % self.batches_per_point:
             self.points[-1].absorb(point)
         else:
             self.points.append(point)
         self.n_batches += 1
+
+    def mark(self, action: Response, on_next: bool) -> None:
+        """Note what was done at the latest batch, or at the one that is running."""
+        if on_next or not self.points:
+            self._marks = frozenset((action,))
+        else:
+            self.points[-1].actions |= {action}
 
 
 @dataclass
@@ -78,10 +93,16 @@ class History:
     curve: Curve = field(default_factory=Curve)
     last_batch: FailedBatch | None = None
     samples: Samples | None = None
+    warnings: list[Incident] = field(default_factory=list)
 
     def add(self, incident: Incident) -> None:
-        """Keep the first incidents, which are the diagnosed ones, and the latest."""
-        if len(self.incidents) >= MAX_INCIDENTS:
-            del self.incidents[FIRST_INCIDENTS_KEPT]
-        self.incidents.append(incident)
-        self.n_incidents += 1
+        """Keep the first records, the diagnosed ones, which are few, and the latest."""
+        kept = self.warnings if incident.action == "warn" else self.incidents
+        if len(kept) >= MAX_INCIDENTS:
+            later = range(FIRST_INCIDENTS_KEPT, len(kept) // 2)
+            del kept[next((n for n in later if kept[n].diagnosis is None), FIRST_INCIDENTS_KEPT)]
+        kept.append(incident)
+        self.n_incidents += incident.action != "warn"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"warnings": [], **state})  # older pickles have none

@@ -18,8 +18,16 @@ Trigger = Literal[
     "refused",
     "initial_weights",
     "weights",
+    "optimizer",
+    "spike",
+    "runaway",
+    "validation",
+    "metric",
+    "initial_buffers",
+    "no_batches",
 ]
 Action = Literal["skip", "stop", "raise", "rollback"]
+Response = Literal[Action, "warn"]
 
 _TRIGGER_TEXT: dict[Trigger, str] = {
     "loss": "non-finite loss",
@@ -28,15 +36,21 @@ _TRIGGER_TEXT: dict[Trigger, str] = {
     "huge_gradient": "a gradient so large that its square overflows",
     "buffer": "a buffer turned non-finite",
     "loss_scale": "the loss scale collapsed, and gradients are still non-finite",
-    "refused": "torch refused a NaN before there was a loss",
+    "refused": "the step raised an error over a bad value",
     "initial_weights": "weights were already NaN at the start of the fit",
     "weights": "an optimizer step made weights non-finite",
+    "optimizer": "the optimizer's next step would make weights non-finite",
+    "spike": "a gradient spike",
+    "runaway": "the loss has run away",
+    "initial_buffers": "buffers were already non-finite at the start of the fit",
+    "no_batches": "the training loader gave no batches",
 }
-_ACTION_TEXT: dict[Action, str] = {
+_ACTION_TEXT: dict[Response, str] = {
     "skip": "skipped",
     "stop": "stopped the fit at",
     "raise": "ended the fit at",
     "rollback": "rolled back at",
+    "warn": "warning at",
 }
 _NAMES_SHOWN = 3
 
@@ -57,17 +71,17 @@ class Damage:
 
 @dataclass(frozen=True)
 class Incident:
-    """One bad batch: what was seen and what was done. It holds no tensors."""
+    """One bad batch, or one warning: what was seen and what was done. It holds no tensors."""
 
     epoch: int  # from 0, as in fastai's table
-    batch: int  # from 0, within the epoch
+    batch: int  # from 0, within the epoch or its validation; -1 where no one batch is meant
     trigger: Trigger
-    action: Action
+    action: Response  # "warn" where the fit was left as it was
     loss: float | None = None  # None where no loss was computed
     components: dict[str, float] = field(default_factory=dict, hash=False)
     parameters: tuple[Damage, ...] = ()  # their gradients; their values if the trigger is about weights
     buffers: tuple[Damage, ...] = ()
-    ranks: tuple[int, ...] = ()  # the ranks at fault, under DDP
+    ranks: tuple[int, ...] = ()  # the ranks at fault, in a distributed run
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()  # why the fit ended, or why there is no diagnosis
 
@@ -75,15 +89,27 @@ class Incident:
     def headline(self) -> str:
         """The incident in one line."""
         on_ranks = f" on rank {', '.join(map(str, self.ranks))}" if self.ranks else ""
-        where = f"batch {self.batch} of epoch {self.epoch}"
-        return f"{_ACTION_TEXT[self.action]} {where}: {_TRIGGER_TEXT[self.trigger]}{on_ranks}"
+        where = f"epoch {self.epoch}" if self.batch < 0 else f"batch {self.batch} of epoch {self.epoch}"
+        if self.trigger in ("validation", "metric"):
+            ending = "" if self.action == "warn" else f"{_ACTION_TEXT[self.action].removesuffix(' at')}: "
+            return f"{ending}{self.symptom} at {where}{on_ranks}"
+        return f"{_ACTION_TEXT[self.action]} {where}: {self.symptom}{on_ranks}"
+
+    @property
+    def symptom(self) -> str:
+        """What was seen, in a few words."""
+        if self.trigger == "validation":
+            return f"the validation loss is {self.loss}"
+        if self.trigger == "metric":
+            return printable(", ".join(f"the metric {name} is {x}" for name, x in self.components.items()))
+        return _TRIGGER_TEXT[self.trigger]
 
     def measurements(self) -> list[str]:
         """What the guard saw, one fact a line."""
         lines = []
         values = [] if self.loss is None else [f"loss {self.loss:.4g}"]
         values += [f"{name} {value:.4g}" for name, value in self.components.items()]
-        if values:
+        if values and self.trigger not in ("validation", "metric"):  # the headline has those
             lines.append(", ".join(values))
         if self.parameters:
             what = "weights" if self.trigger in ("weights", "initial_weights") else "gradients"

@@ -4,29 +4,35 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from fastnan.incident import Action
+
+OnSpike = Literal["warn", "skip", "off"]
+OnValidation = Literal["warn", "stop", "raise"]
 
 
 @dataclass(frozen=True)
 class Settings:
     """See `NanGuard` for their meanings."""
 
-    action: Action
-    patience: int
-    components: Callable[[Any], Mapping[str, Any]] | None
-    diagnose: int
-    save_dir: str | os.PathLike[str] | None
-    snapshot_every: int
-    lr_factor: float
-    max_rollbacks: int
-    show_skipped: bool
+    action: Action = "skip"
+    patience: int = 10
+    components: Callable[[Any], Mapping[str, Any]] | None = None
+    diagnose: int = 3
+    save_dir: str | os.PathLike[str] | None = None
+    snapshot_every: int = 200
+    lr_factor: float = 0.1
+    max_rollbacks: int = 5
+    show_skipped: bool = False
+    spikes: OnSpike = "warn"
+    validation: OnValidation = "warn"
 
     def __post_init__(self) -> None:
-        if self.action not in get_args(Action):
-            valid = ", ".join(map(repr, get_args(Action)))
-            raise ValueError(f"action must be one of {valid}, not {self.action!r}")
+        for name, choices in (("action", Action), ("spikes", OnSpike), ("validation", OnValidation)):
+            if (value := getattr(self, name)) not in get_args(choices):
+                valid = ", ".join(map(repr, get_args(choices)))
+                raise ValueError(f"{name} must be one of {valid}, not {value!r}")
         for name, least in (("patience", 1), ("diagnose", 0), ("snapshot_every", 1), ("max_rollbacks", 0)):
             require_count(name, getattr(self, name), least)
         require_flags(show_skipped=self.show_skipped)
@@ -34,7 +40,7 @@ class Settings:
             raise ValueError(f"lr_factor must be a number above 0 and at most 1, not {self.lr_factor!r}")
         if self.components is not None and not callable(self.components):
             raise TypeError(
-                "components must be None or a callable from the Learner to a dict of named losses, "
+                "components must be None or a callable that returns a dict of named losses, "
                 f"not {type(self.components).__name__}"
             )
         if self.save_dir is not None:

@@ -6,16 +6,30 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastprogress.fastprogress import ConsoleProgressBar
 
-from fastnan.callbacks.fastai_internals import is_exporting, release_batch
+from fastnan.callbacks.fastai_internals import calling_learner, is_exporting, release_batch
+from fastnan.guard.support import Misplaced
 from fastnan.reporting.log import say
 from fastnan.tensors.ranks import Ranks
 
 
-class TrainingCallback(Callback):
+class TrainingCallback(Misplaced, Callback):
     """A callback that an exported Learner does without, so that loading it needs no fastnan."""
+
+    learn: Any = None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return (Callback, ()) if is_exporting() else super().__reduce_ex__(protocol)
+
+    def __call__(self, event_name: str) -> Any:
+        if event_name == "before_fit":
+            self._follow_caller()
+        return super().__call__(event_name)
+
+    def _follow_caller(self) -> None:
+        """One callback may have been given to several Learners, and serves the one that is running."""
+        if (caller := calling_learner()) is not None and caller is not self.learn:
+            self.learn = None
+            self.learn = caller
 
     def __setattr__(self, name: str, value: Any) -> None:
         # After an exception no event comes, so being removed is the only sign that the fit is over.

@@ -16,7 +16,7 @@ from fastnan.callbacks.base import RaiseAfterFit, TrainingCallback, say_beside_b
 from fastnan.callbacks.neighbours import find, mute_for_batch
 from fastnan.diagnosis.record import printable
 from fastnan.incident import NonFiniteError
-from fastnan.reporting.log import counted
+from fastnan.reporting.summary import counted
 from fastnan.settings import require_flags
 from fastnan.tensors.nested import Layout, holds_nonfinite, spell
 from fastnan.tensors.ranks import Ranks

@@ -1,11 +1,17 @@
-"""Every private fastai name that fastnan uses. `test_fastai_internals.py` fails when one moves."""
+"""Every patch of fastai, and every private name of its. `test_fastai_internals.py` fails when one moves."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from fastai.callback import core
 from fastai.learner import Learner
+
+from fastnan.tensors.patching import wrap
+
+CANCELLATIONS = tuple(kind for name, kind in vars(core).items() if name.startswith("Cancel"))
 
 _BATCH_METHOD = "_do_one_batch"
 
@@ -52,6 +58,47 @@ def unwrap_batches(learn: Learner, around: Around) -> None:
             delattr(learn, _BATCH_METHOD)
             if wrapper.replaced is not None:
                 setattr(learn, _BATCH_METHOD, wrapper.replaced)
+
+
+def precede_step(learn: Learner, check: Callable[[], None]) -> Callable[[], None]:
+    """Run `check` just before the optimizer's next step, after every `before_step`. Returns the undo."""
+
+    def checked(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        check()
+        return step(*args, **kwargs)
+
+    return wrap(learn.opt, "step", checked)
+
+
+class LastingCallback:
+    """A Learner's attribute that still gives a callback once `fit` has removed it, and is never exported."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._removed: WeakKeyDictionary[Learner, Any] = WeakKeyDictionary()
+        setattr(Learner, name, self)
+
+    def __get__(self, learn: Learner | None, kind: type | None = None) -> Any:
+        if learn is None:
+            return self
+        if (callback := vars(learn).get(self._name, self._removed.get(learn))) is None:
+            raise AttributeError(self._name)
+        return callback
+
+    def __set__(self, learn: Learner, callback: Any) -> None:
+        vars(learn)[self._name] = callback
+
+    def __delete__(self, learn: Learner) -> None:
+        if self._name in vars(learn):
+            self._removed[learn] = vars(learn).pop(self._name)
+
+
+def calling_learner() -> Learner | None:
+    """The Learner whose event is running. A callback only knows the one that it was last given to."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not Learner._call_one.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def release_batch(learn: Learner) -> None:

@@ -5,21 +5,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import pandas as pd
 from fastai.learner import Learner
-from matplotlib.axes import Axes
 
 from fastnan.callbacks.base import TrainingCallback
-from fastnan.callbacks.fastai_internals import is_inferring
+from fastnan.callbacks.fastai_internals import LastingCallback, is_inferring
 from fastnan.callbacks.guarded_fit import GuardedFit
 from fastnan.callbacks.neighbours import SkippedColumn, find
-from fastnan.history import FailedBatch, History
-from fastnan.incident import Action, Incident
-from fastnan.reporting.frame import incidents_frame
-from fastnan.reporting.html import guard_html
-from fastnan.reporting.plot import plot_curve
-from fastnan.settings import Settings
-from fastnan.tensors.randomness import random_state_kept
+from fastnan.guard.records import Records
+from fastnan.history import History
+from fastnan.incident import Action
+from fastnan.settings import OnSpike, OnValidation, Settings
+
+# `fit(cbs=NanGuard())` removes the guard as it ends, which is when its records are wanted.
+LastingCallback("nan_guard")
 
 
 @dataclass
@@ -39,7 +37,7 @@ class _State:
         self.fit = self.column = None
 
 
-class NanGuard(TrainingCallback):
+class NanGuard(Records, TrainingCallback):
     """Catch non-finite losses, gradients and buffers before the optimizer steps, and say what made them."""
 
     order = -1000
@@ -50,65 +48,33 @@ class NanGuard(TrainingCallback):
         *,
         patience: int = 10,  # Bad batches in a row that end the fit, or roll it back
         components: Callable[[Learner], Mapping[str, Any]] | None = None,  # Gives named losses to check too
-        diagnose: int = 3,  # How many of a fit's first incidents to replay; 0 turns all replays off
+        diagnose: int = 3,  # How many first incidents to replay, beside each new fault; 0 turns replays off
         save_dir: str | os.PathLike[str] | None = None,  # Folder for one file per diagnosed incident
         snapshot_every: int = 200,  # Healthy batches between the snapshots of `"rollback"`
         lr_factor: float = 0.1,  # What each rollback multiplies the learning rate by
         max_rollbacks: int = 5,  # After this many, restore and raise
         show_skipped: bool = False,  # Add a `skipped` column to the metrics table
+        spikes: OnSpike = "warn",  # A gradient far outside the run's history: `"warn"`, `"skip"` or `"off"`
+        validation: OnValidation = "warn",  # A non-finite validation loss: `"warn"`, `"stop"` or `"raise"`
     ) -> None:
-        self._guard_state = _State(
-            Settings(
-                action,
-                patience,
-                components,
-                diagnose,
-                save_dir,
-                snapshot_every,
-                lr_factor,
-                max_rollbacks,
-                show_skipped,
-            )
+        settings = Settings(
+            action,
+            patience,
+            components,
+            diagnose,
+            save_dir,
+            snapshot_every,
+            lr_factor,
+            max_rollbacks,
+            show_skipped,
+            spikes,
+            validation,
         )
+        self._guard_state = _State(settings)
 
     @property
-    def incidents(self) -> list[Incident]:
-        """The incidents of all this guard's fits. Past 1,000 it keeps the first 100 and the latest."""
-        return self._guard_state.history.incidents
-
-    @property
-    def last_batch(self) -> FailedBatch | None:
-        """The latest failing `inputs`, `targets` and `predictions`, on the CPU."""
-        return self._guard_state.history.last_batch
-
-    def to_frame(self) -> pd.DataFrame:
-        """The incidents as a DataFrame, one row each."""
-        return incidents_frame(self.incidents)
-
-    def plot(
-        self,
-        figsize: tuple[float, float] = (8, 4.5),  # In inches
-    ) -> Axes:
-        """Draw loss and gradient norm by batch, marking skips and rollbacks. Returns the loss's axes."""
-        return plot_curve(self._guard_state.history.curve, figsize)
-
-    def show_items(
-        self,
-        max_n: int = 9,  # How many samples at most
-        **kwargs: Any,
-    ) -> None:
-        """Show the latest samples at fault through `show_batch`; if none is known, the last bad batch."""
-        samples = self._guard_state.history.samples
-        if samples is None:
-            raise ValueError("there are no samples to show: no batch has failed")
-        if not hasattr(samples.loader, "show_batch"):
-            kind = type(samples.loader).__name__
-            raise TypeError(f"a {kind} has no show_batch; `last_batch` holds the failing tensors")
-        with random_state_kept():  # decoding may draw a batch, to learn its types
-            samples.loader.show_batch(samples.batch, max_n=max_n, **kwargs)
-
-    def _repr_html_(self) -> str:
-        return str(guard_html(self.incidents, self._guard_state.history.n_incidents))
+    def _history(self) -> History:  # type: ignore[override]
+        return self._guard_state.history
 
     def before_fit(self) -> None:
         state = self._guard_state
@@ -132,7 +98,7 @@ class NanGuard(TrainingCallback):
         self._pass_on("after_train")
         state = self._guard_state
         if state.fit is not None and state.column is not None:
-            state.column.counter.skipped = state.fit.skipped_in_epoch
+            state.column.counter.skipped = state.fit.core.journal.n_skipped_in_epoch
 
     def after_fit(self) -> None:
         self._pass_on("after_fit")
@@ -141,6 +107,8 @@ class NanGuard(TrainingCallback):
 
     def __call__(self, event_name: str) -> None:
         # This replaces fastai's dispatch, which costs several attribute delegations per event.
+        if event_name == "before_fit":
+            self._follow_caller()
         if self.learn is not None and not is_inferring(self.learn):
             if method := getattr(type(self), event_name, None):
                 method(self)

@@ -1,64 +1,40 @@
-"""One guarded fit, as a list of events. The guard runs first in each."""
+"""fastai's events, told to the core. The guard runs first in each."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from fastai.callback.core import CancelBatchException, CancelFitException
-from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 
-from fastnan.callbacks import advice, items, neighbours
-from fastnan.callbacks.base import RaiseAfterFit, say_beside_bar
-from fastnan.callbacks.fastai_internals import unwrap_batches, wrap_batches
-from fastnan.callbacks.parts import components_of, stateful_loss, watched_roots
-from fastnan.callbacks.precision import LEAST_SCALE, SUSPECT_SCALE, LossScaling, leave_autocast
-from fastnan.callbacks.recovery import Recovery
-from fastnan.callbacks.replay import BatchReplay
-from fastnan.callbacks.response import Responder
-from fastnan.diagnosis.refusal import is_refusal
-from fastnan.guard.policy import Policy
-from fastnan.guard.step_check import Finding, Losses, Reading, StepWatch
-from fastnan.history import FailedBatch, History, Samples
-from fastnan.incident import Incident, NonFiniteError, Trigger
-from fastnan.reporting.log import Reporter
+from fastnan.callbacks import fastai_internals as internals
+from fastnan.callbacks import items, neighbours
+from fastnan.callbacks.base import RaiseAfterFit
+from fastnan.callbacks.learner_loop import LearnerLoop
+from fastnan.callbacks.learner_validation import LearnerValidation
+from fastnan.guard.core import Core
+from fastnan.guard.step_check import Losses
+from fastnan.guard.support import refuse_unsupported
+from fastnan.history import History
+from fastnan.incident import Incident, NonFiniteError
 from fastnan.settings import Settings
-from fastnan.tensors.finite import as_number
-from fastnan.tensors.nested import copy_to_cpu, select_rows
-from fastnan.tensors.ranks import Ranks
+from fastnan.tensors.autocast import AutocastState
 
-_ANOMALY_WARNING = (
-    "anomaly mode is on: it slows every step, and torch will raise at a NaN before the guard can skip it. "
-    "The guard finds the line without it."
-)
+_REST_OF_BATCH = ("after_cancel_step", "after_step", "after_cancel_batch", "after_batch")
 
 
 class GuardedFit:
     """Made at the first `before_train`, when every other callback has set up."""
 
     def __init__(self, learn: Learner, settings: Settings, history: History) -> None:
-        self._learn, self._settings, self._history = learn, settings, history
-        self._ranks = Ranks(learn.model)
-        self._scaling = LossScaling(learn)
-        self._lr_sweep = bool(neighbours.find(learn, LRFinder))
-        self._policy = Policy(settings.action, settings.patience, settings.max_rollbacks, self._lr_sweep)
-        self._reporter = Reporter(partial(say_beside_bar, learn))
-        self._watch = StepWatch(watched_roots(learn), self._cleared_parameters())
-        self._replay = BatchReplay(learn, settings, self._watch.devices)
-        can_roll_back = settings.action == "rollback" and not self._lr_sweep
-        self._recovery = Recovery(learn, settings, self._watch, self._scaling) if can_roll_back else None
-        self._responder = Responder(learn, settings, self._policy, self._replay, self._recovery)
-
-        self.skipped_in_epoch = 0
-        self._dl: Any = None
-        self._n_batches = 0
-        self._overflowed = self._started = self._loss_exists = self._weights_are_broken = False
-        self._gradients_pending = self._watch.adopt_gradients()
+        refuse_unsupported([learn.model])
+        self._learn, self._settings, self._loop = learn, settings, LearnerLoop(learn)
+        self.core = Core(self._loop, settings, history)
+        self._validation = LearnerValidation(learn, self._loop, self.core.validation)
+        self._autocast = AutocastState(device.type for device in self.core.model.devices)
+        self._tracked: list[Any] = []
+        self._has_epoch = self._is_training = False
         self._losses: Losses | None = None
-        self._reading: Reading | None = None
         self._late_events: set[str] = set()
         self._previous_loss: Any = None
         self._undo_next: list[Callable[[], None]] = []
@@ -76,195 +52,137 @@ class GuardedFit:
     def close(self) -> None:
         """Take everything of ours off the Learner, however the fit ended."""
         self("close")
-        unwrap_batches(self._learn, self._run_batch)
-        items.untrack(self._dl)
+        self._end_passes()
+        self.core.cut_short()
 
     def before_train(self) -> None:
-        self.skipped_in_epoch = 0
-        self._dl = self._learn.dl
-        items.track(self._dl)
-        wrap_batches(self._learn, self._run_batch)
+        self._has_epoch = False
+        self.before_validate()
+
+    def before_validate(self) -> None:
+        self._tracked.append(self._learn.dl)
+        items.track(self._learn.dl)
+        internals.wrap_batches(self._learn, self._run_batch)
 
     def before_batch(self) -> None:
-        learn = self._learn
-        if not learn.training:
-            return
+        learn, loop = self._learn, self._loop
+        self._validation.after_metrics()
+        loop.loader, self._is_training = learn.dl, learn.training
         if learn.iter == 0:
-            self._n_batches = learn.n_iter
-            self._policy.start_epoch(learn.n_iter)
-            items.note_order(self._dl)
-            # Callbacks may add layers between epochs.
-            self._watch.list_parts(watched_roots(learn), self._cleared_parameters(), stateful_loss(learn))
+            items.note_order(learn.dl)
+        loop.learner_samples.before_callbacks((*learn.xb, *learn.yb), self._is_training)
+        if self._is_training:
+            self._start_epoch()
+            self._previous_loss, self._losses = learn.loss, None
+            self._cancel_for(self.core.begin_batch(learn.iter))
+            self.core.before_gradients()
+
+    def _start_epoch(self) -> None:
+        """Not in `before_train`, where other callbacks have yet to add layers or swap the loss."""
+        if not self._has_epoch:
+            self._has_epoch, learn = True, self._learn
+            self.core.start_epoch(learn.epoch, getattr(learn, "n_iter", None))
             # Ranks may hold different callbacks, so under DDP a second check could wait for ever.
-            self._late_events = neighbours.gradient_events(learn) if self._ranks.count == 1 else set()
-        if not self._started:
-            # Not in `before_train`: cancelling there breaks MixUp, which has yet to set up.
-            self._started = True
-            self._check_weights("initial_weights")
-        if torch.is_anomaly_enabled():
-            self._reporter.once("anomaly", lambda: _ANOMALY_WARNING)
-        if self._recovery is not None:
-            self._recovery.checkpoints.advance(learn.epoch, learn.iter)
-        self._previous_loss, self._loss_exists = learn.loss, False
-        self._watch.begin(self._gradients_pending)
-        self._replay.before_callbacks()
+            self._late_events = neighbours.gradient_events(learn) if self.core.ranks.count == 1 else set()
 
     def _run_batch(self, run: Callable[[], None]) -> None:
-        if not self._learn.training:
-            return run()
-        self._replay.before_forward()
-        try:
-            return run()
-        except (RuntimeError, ValueError) as error:
-            # Under DDP the other ranks are already waiting in backward, so this one cannot skip alone.
-            if self._loss_exists or self._ranks.count > 1 or not is_refusal(error):
-                raise
-        leave_autocast(self._learn)
-        return self._cancel([Finding("refused")])
-
-    def after_loss(self) -> None:
-        self._loss_exists = True
         learn = self._learn
-        if not learn.training and len(learn.yb) and not math.isfinite(loss := as_number(learn.loss)):
-            self._reporter.once("validation", lambda: advice.for_validation(learn, loss))
+        self._loop.n_inputs = len(learn.xb)
+        if not self._is_training or internals.is_inferring(learn):
+            is_watched = not (self.core.is_in_batch or internals.is_inferring(learn))
+            later = self._undo_after_batch.append
+            return self._validation.run_batch(run, self._autocast, later) if is_watched else run()
+        try:
+            self.core.before_forward((*learn.xb, *learn.yb), len(learn.xb))
+            return run()
+        except internals.CANCELLATIONS:
+            raise
+        except BaseException as error:
+            self._autocast.restore()  # MixedPrecision leaves it in `after_loss`, which may not have come
+            if (incident := self.core.raised(error)) is None:
+                raise
+        return self._cancel_for(incident)
 
     def before_backward(self) -> None:
-        learn = self._learn
-        components = {
-            name: part.detach().clone() for name, part in components_of(learn, self._settings).items()
-        }
+        learn, parts = self._learn, self._loop.components(self._settings.components)
+        components = {name: part.detach().clone() for name, part in parts.items()}
         self._losses = Losses(learn.loss, learn.loss_grad, components)  # before loss scaling replaces it
 
     def after_backward(self) -> None:
         """Decide here, ahead of every `before_step`, so accumulation, scaler and clipping see no NaN."""
-        if self._losses is not None and not self._scaling.is_active:
+        if self._losses is not None and not self._loop.scale.is_active:
             # Other callbacks may have added a term in their own `before_backward`.
             self._losses = Losses(self._learn.loss, self._learn.loss_grad, self._losses.components)
         self._check()
-        self._gradients_pending = True
 
     def before_step(self) -> None:
         if "after_backward" in self._late_events:
             self._check()
-        if "before_step" in self._late_events and not self._scaling.is_active:
-            self._undo_next.append(neighbours.precede_step(self._learn, self._check))
-        if self._recovery is not None and self._recovery.lr_scale != 1:
-            self._undo_next.append(self._recovery.scale_rates())
-            self._undo_after_batch.append(self._recovery.correct_recorded_rate)
+        if "before_step" in self._late_events and not self._loop.scale.is_active:
+            self._undo_next.append(internals.precede_step(self._learn, self._check))
+        if self.core.lr_scale != 1:
+            self.core.before_step()
+            self._undo_next.append(self.core.restore_rates)
+            self._undo_after_batch.append(
+                partial(neighbours.scale_recorded_rate, self._learn, self.core.lr_scale)
+            )
 
     def after_step(self) -> None:
-        self._gradients_pending = False
+        self.core.after_step()
 
     def after_cancel_batch(self) -> None:
-        self._gradients_pending = True  # cancelling bypasses `zero_grad`
+        self.core.gradients_stay()  # cancelling bypasses `zero_grad`
 
     def after_batch(self) -> None:
-        reading, self._reading, self._losses = self._reading, None, None
-        if reading is None:
-            return
-        if not self._lr_sweep:
-            self._history.curve.add(reading.loss, reading.grad_norm)
-        if not self._overflowed:
-            self._policy.healthy()
-            self._reporter.healthy(self._learn.epoch, self._learn.iter)
-            if self._recovery is not None:
-                self._recovery.checkpoints.healthy(reading.loss)
+        if self._is_training:
+            self.core.end_batch()
 
     def after_train(self) -> None:
-        learn = self._learn
-        unwrap_batches(learn, self._run_batch)
-        items.untrack(self._dl)
-        if self._started:
-            self._check_weights("weights")
-        if learn.epoch == learn.n_epoch - 1 and (message := self._responder.to_last_streak()):
-            self._reporter.write(message)
+        self.core.end_batch()
+        self._start_epoch()
+        self._end_passes()
+        self._end_for(self.core.end_epoch(is_last=self._learn.epoch == self._learn.n_epoch - 1))
+
+    def after_validate(self) -> None:
+        self._validation.after_metrics()
+        if len(self._tracked) == 1:  # else training goes on after it
+            self._end_passes()
 
     def after_epoch(self) -> None:
-        self._reporter.end_epoch(self._learn.epoch, self._n_batches)
+        self._end_for(self._validation.end())
 
     def after_fit(self) -> None:
-        self.after_epoch()
-        neighbours.protect_saved_models(self._learn, self._weights_are_broken)
-        if self._reporter.n_incidents:
+        self.core.end_batch()
+        if (incident := self.core.finish()) is not None and incident.action == "raise":
+            self._learn.add_cb(RaiseAfterFit(NonFiniteError(str(incident), incident)))
+        has_ended, has_skipped = self.core.journal.has_ended, self.core.journal.n_skipped
+        neighbours.protect_saved_models(self._learn, has_ended and bool(self.core.model.broken_weights()))
+        if has_skipped:
             neighbours.finish_lr_sweep(self._learn)
 
-    def _cleared_parameters(self) -> list[torch.Tensor]:
-        """The parameters whose gradients fastai clears after a step."""
-        # Non-native precision optimizes float32 copies, but clears the model's own gradients too.
-        extra = self._learn.model.parameters() if self._scaling.non_native else ()
-        return [*(parameter for group in self._learn.opt.param_lists for parameter in group), *extra]
-
     def _check(self) -> None:
-        if (losses := self._losses) is None:
-            return
-        self._reading = reading = self._watch.read(losses, self._scaling.scale(), self._ranks)
-        findings = (
-            self._ranks.gather(self._watch.look_closely(losses, reading.scale)) if reading.alarm else []
-        )
-        self._overflowed = any(findings)
-        if self._overflowed:
-            self._judge(findings, reading)
+        if self._losses is not None:
+            self._cancel_for(self.core.check(self._losses))
 
-    def _judge(self, findings: list[Finding | None], reading: Reading) -> None:
-        """Cancel the batch, unless it is an ordinary float16 overflow, which the scaler will skip."""
-        only_gradients = all(finding is None or finding.trigger == "gradient" for finding in findings)
-        if only_gradients and self._scaling.skips_overflow:
-            if reading.scale > SUSPECT_SCALE:
-                return
-            if reading.scale > LEAST_SCALE:
-                with self._watch.at_start():
-                    fails_unscaled = self._replay.fails(LEAST_SCALE) is not False
-                if not any(self._ranks.gather(fails_unscaled)):
-                    return
-            findings = [finding and replace(finding, trigger="loss_scale") for finding in findings]
-        self._cancel(findings)
+    def _cancel_for(self, incident: Incident | None) -> None:
+        if incident is not None:
+            self._learn.loss = self._previous_loss
+            self._undo_after_batch.append(neighbours.mute_for_batch(self._learn))
+            self._end_for(incident)
+            raise CancelBatchException
 
-    def _cancel(self, findings: list[Finding | None]) -> None:
-        learn, replay = self._learn, self._replay
-        self._reading = None
-        own = findings[self._ranks.own]
-        prediction = None if own is not None and own.trigger == "refused" else learn.pred
-        parts = (replay.batch[: replay.n_inputs], replay.batch[replay.n_inputs :], prediction)
-        self._history.last_batch = FailedBatch(*copy_to_cpu(parts))
-        self._watch.undo()
-        learn.loss = self._previous_loss
-        self._undo_after_batch.append(neighbours.mute_for_batch(learn))
-        if damage := self._watch.broken_weights():  # an earlier step is at fault, not this batch
-            incident = self._responder.to_weights(Finding("weights", parameters=damage))
-        else:
-            incident = self._responder.to_batch(findings)
-            self._keep_samples(incident)
-        self.skipped_in_epoch += 1
-        self._conclude(incident)
-        raise CancelBatchException
-
-    def _keep_samples(self, incident: Incident) -> None:
-        if incident.ranks and incident.ranks[0] != self._ranks.own:
-            return
-        batch, rows = self._replay.samples(incident.diagnosis)
-        known = self._history.samples
-        if rows or known is None or not known.at_fault:
-            chosen = select_rows(batch, rows, self._replay.n_rows) if rows else batch
-            self._history.samples = Samples(self._dl, copy_to_cpu(chosen), at_fault=bool(rows))
-
-    def _check_weights(self, trigger: Trigger) -> None:
-        if damage := self._watch.broken_weights():
-            self._conclude(self._responder.to_weights(Finding(trigger, parameters=damage)))
-
-    def _conclude(self, incident: Incident) -> None:
-        """Record and report an incident, and end the fit if that was decided."""
-        self._history.add(incident)
-        if not self._lr_sweep:
-            self._history.curve.add(action=incident.action)
-        self._reporter.incident(incident)
-        if incident.action in ("stop", "raise"):
-            self._weights_are_broken = bool(self._watch.broken_weights())
+    def _end_for(self, incident: Incident | None) -> None:
+        if incident is not None and incident.action in ("stop", "raise"):
             if incident.action == "raise":
                 self._learn.add_cb(RaiseAfterFit(NonFiniteError(str(incident), incident)))
             raise CancelFitException
 
+    def _end_passes(self) -> None:
+        internals.unwrap_batches(self._learn, self._run_batch)
+        while self._tracked:
+            items.untrack(self._tracked.pop())
 
-_REST_OF_BATCH = ("after_cancel_step", "after_step", "after_cancel_batch", "after_batch")
+
 _HANDLERS: dict[str, Callable[[GuardedFit], None]] = {
     name: method for name, method in vars(GuardedFit).items() if name.startswith(("before_", "after_"))
 }

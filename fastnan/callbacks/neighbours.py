@@ -35,17 +35,11 @@ def gradient_events(learn: Learner) -> set[str]:
     }
 
 
-def precede_step(learn: Learner, check: Callable[[], None]) -> Callable[[], None]:
-    """Run `check` just before the optimizer's next step, after every `before_step`. Returns the undo."""
-    optimizer, step = learn.opt, learn.opt.step
-    had_own = "step" in vars(optimizer)
-
-    def checked_step(*args: Any, **kwargs: Any) -> Any:
-        check()
-        return step(*args, **kwargs)
-
-    optimizer.step = checked_step
-    return partial(setattr, optimizer, "step", step) if had_own else partial(delattr, optimizer, "step")
+def scale_recorded_rate(learn: Learner, factor: float) -> None:
+    """Make `Recorder.lrs` show the rate that the last batch really had."""
+    for recorder in find(learn, Recorder):
+        if recorder.lrs:
+            recorder.lrs[-1] = learn.opt.hypers[-1]["lr"] * factor
 
 
 def mute_for_batch(learn: Learner) -> Callable[[], None]:

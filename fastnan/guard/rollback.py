@@ -3,49 +3,70 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
-from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fastnan.guard.step_check import StepWatch
+from fastnan.guard.averages import averaged_weights
+from fastnan.guard.loop import Loop
+from fastnan.guard.runaway import LossTrend
+from fastnan.guard.spikes import GradientHistory
+from fastnan.guard.watched_model import WatchedModel
+from fastnan.tensors.interrupts import uninterrupted
 from fastnan.tensors.nested import copy_to_cpu, map_tensors, tensors_in
 from fastnan.tensors.snapshot import Snapshot
 
 
-class TrainerState(Protocol):
-    """What a training loop keeps outside the model: optimizer, scaler and the like."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any) -> None: ...
-
-
 class Checkpoint:
-    """Weights, buffers and trainer state at one batch."""
+    """Weights, their running averages, buffers and the loop's own state at one batch."""
 
-    def __init__(self, watch: StepWatch, trainer: TrainerState, label: str) -> None:
-        self.label = label
-        self._trainer = trainer
-        self._weights = [(weight, copy_to_cpu(weight)) for weight in watch.parameters if not is_lazy(weight)]
-        self.unbuilt = [weight for weight in watch.parameters if is_lazy(weight)]
-        self._modules = watch.modules
-        self._snapshot = Snapshot(watch.modules, device="cpu")
-        state = trainer.state_dict()
+    def __init__(self, model: WatchedModel, loop: Loop, label: str, peak_norm: float = 0.0) -> None:
+        self.label, self.peak_norm = label, peak_norm
+        self._model, self._loop = model, loop
+        self.modules = self._checked_against = model.modules
+        self._weights = [(weight, copy_to_cpu(weight)) for weight in model.parameters if not is_lazy(weight)]
+        self._unbuilt = [weight for weight in model.parameters if is_lazy(weight)]
+        self._averages = copy_to_cpu(self._find_averages())
+        self._snapshot = Snapshot(model.modules, device="cpu")
+        state = loop.state_dict()
         self._state = copy_to_cpu(state)
         self._devices = [tensor.device for tensor in tensors_in(state)]
 
-    def restore(self) -> None:
-        """Put it all back. May be called many times."""
-        for weight, saved in self._weights:
-            weight.data.copy_(saved)
-        modes = {module: module.training for module in self._modules.names}  # these belong to the loop
-        self._snapshot.restore()
-        for module, training in modes.items():
-            module.training = training
-        devices = iter(self._devices)
-        with torch.no_grad():
-            self._trainer.load_state_dict(map_tensors(lambda t: t.to(next(devices), copy=True), self._state))
+    def lacks_layers(self) -> bool:
+        """Have layers been built since?"""
+        if self._model.modules is not self._checked_against:
+            self._checked_against = self._model.modules
+            saved = {weight for weight, _ in self._weights}.union(self._unbuilt)
+            if len(self._model.modules.names) != len(self.modules.names) or saved != self._model.names.keys():
+                return True
+        return not all(map(is_lazy, self._unbuilt))
+
+    def restore(self) -> dict[str, bool]:
+        """Put it all back, and say of each average whether it was. May be called many times."""
+        with uninterrupted(), torch.no_grad():
+            for weight, saved in self._weights:
+                weight.data.copy_(saved)
+            modes = {module: module.training for module in self.modules.names}  # these belong to the loop
+            self._snapshot.restore()
+            for module, training in modes.items():
+                module.training = training
+            devices = iter(self._devices)
+            self._loop.load_state_dict(map_tensors(lambda t: t.to(next(devices), copy=True), self._state))
+            return {name: self._restore_average(name, now) for name, now in self._find_averages().items()}
+
+    def _find_averages(self) -> dict[str, list[Tensor]]:
+        loop = self._loop
+        known = [loop.subject, loop.model, *loop.optimizers, *self.modules.names]
+        return averaged_weights(loop.callbacks, self._model.parameters, known)
+
+    def _restore_average(self, name: str, tensors: list[Tensor]) -> bool:
+        saved = self._averages.get(name, [])
+        if [tensor.shape for tensor in tensors] != [tensor.shape for tensor in saved]:
+            return False
+        for tensor, value in zip(tensors, saved, strict=True):
+            tensor.data.copy_(value)
+        return True
 
 
 class Checkpoints:
@@ -55,62 +76,58 @@ class Checkpoints:
     near its best for a whole interval after it.
     """
 
-    def __init__(self, watch: StepWatch, trainer: TrainerState, interval: int) -> None:
-        self._parts = (watch, trainer)
-        self._interval = interval
-        self.sound = Checkpoint(*self._parts, label="the start of the fit")
+    def __init__(
+        self, model: WatchedModel, loop: Loop, interval: int, trend: LossTrend, norms: GradientHistory
+    ) -> None:
+        self._model, self._loop, self._interval = model, loop, interval
+        self._trend, self._norms = trend, norms
+        self.sound = self._take("the start of the fit")
         self._candidate: Checkpoint | None = None
         self._losses: list[float] = []
-        self._first_loss: float | None = None
-        self._best_loss, self._last_loss = float("inf"), 0.0
+        self.lr_scale = 1.0  # what the rollbacks so far have put on the learning rate
 
-    def healthy(self, loss: float) -> None:
+    def add_healthy(self, loss: float) -> None:
         """Note one healthy step."""
-        if self._first_loss is None:
-            self._first_loss = self._best_loss = loss
         self._losses.append(loss)
-        self._last_loss = loss
-
-    def last_loss_is_calm(self) -> bool:
-        """Was the latest healthy step's loss near the best?"""
-        return self._is_calm(self._last_loss)
 
     def advance(self, epoch: int, batch: int) -> None:
         """Between steps: if an interval has passed, judge the candidate and take the next."""
-        if not all(map(is_lazy, self.sound.unbuilt)):  # lazy layers had no weights to save until now
-            self.sound = Checkpoint(*self._parts, label=f"batch {batch} of epoch {epoch}")
+        if self.sound.lacks_layers():
+            self._forget_candidate()
+            self.sound = self._take(f"batch {batch} of epoch {epoch}")
         if len(self._losses) < self._interval:
             return
         quarter = max(self._interval // 4, 1)
         early, late = median(self._losses[:quarter]), median(self._losses[-quarter:])
-        self._best_loss = min(self._best_loss, late)
-        if self._candidate is not None and self._is_calm(early) and self._is_calm(late):
+        if self._candidate is not None and self._trend.is_calm(early) and self._trend.is_calm(late):
             self.sound = self._candidate
         self._forget_candidate()  # first, so that three never exist
-        if self._is_calm(late):
-            self._candidate = Checkpoint(*self._parts, label=f"batch {batch} of epoch {epoch}")
+        if self._trend.is_calm(late):
+            self._candidate = self._take(f"batch {batch} of epoch {epoch}")
 
-    def roll_back(self) -> None:
-        """Go back to the sound checkpoint."""
-        self._forget_candidate()
-        self.sound.restore()
+    def roll_back(self) -> dict[str, bool]:
+        """Go back to the sound checkpoint, and say of each average of the weights whether it did too."""
+        with uninterrupted():
+            self._forget_candidate()
+            self._model.clear_gradients()  # accumulated ones belong to the diverged weights
+            self._trend.go_back()
+            self._norms.go_back_to(self.sound.peak_norm)
+            return self.sound.restore()
 
     @contextmanager
     def visiting_sound(self) -> Iterator[None]:
         """Go back for a moment. The present state takes the candidate's place."""
         self._forget_candidate()
-        present = Checkpoint(*self._parts, label="now")
-        self.sound.restore()
+        present = self._take("now")
         try:
+            self.sound.restore()
             yield
         finally:
             present.restore()
 
+    def _take(self, label: str) -> Checkpoint:
+        return Checkpoint(self._model, self._loop, label, self._norms.peak)
+
     def _forget_candidate(self) -> None:
         self._candidate = None
         self._losses.clear()
-
-    def _is_calm(self, loss: float) -> bool:
-        """Within twice the best loss, or, for a best near zero, keeping half of the progress made."""
-        progress = (self._first_loss or 0.0) - self._best_loss
-        return loss <= self._best_loss + max(abs(self._best_loss), progress / 2)

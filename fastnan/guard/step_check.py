@@ -1,31 +1,40 @@
-"""Watch one training step at a time: keep its starting state, check its results, and undo it."""
+"""Check one step's losses, buffers and gradients: a fast pass, and a close look where that gives alarm."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 
+from fastnan.guard.watched_model import WatchedModel
 from fastnan.incident import Damage, Trigger
 from fastnan.tensors import finite
 from fastnan.tensors.ranks import Ranks
-from fastnan.tensors.snapshot import BufferChange, ModuleList, Snapshot
+from fastnan.tensors.snapshot import BufferChange
 from fastnan.tensors.torch_internals import as_plain_tensors
 
 _GRADIENT_LIMIT = finite.overflow_limit(torch.float32)
 
 
+class Losses(NamedTuple):
+    """A step's losses, before any loss scaling."""
+
+    reported: Tensor
+    differentiated: Tensor
+    components: Mapping[str, Tensor]
+
+
 class Reading(NamedTuple):
-    """The few numbers that one sync brings back, averaged over the ranks."""
+    """The few numbers that one sync brings back. Every rank gets the same."""
 
     loss: float
     grad_norm: float  # unscaled
     scale: float
     alarm: bool
+    n_gradients: float
+    weight_norm: float  # of the weights that have a gradient; 0 unless it was asked for
 
 
 @dataclass(frozen=True)
@@ -39,103 +48,41 @@ class Finding:
     buffers: tuple[Damage, ...] = ()
 
 
-class Losses(NamedTuple):
-    """A step's losses, before any loss scaling."""
+class StepCheck:
+    """Looks at the model after each backward pass."""
 
-    reported: Tensor
-    differentiated: Tensor
-    components: Mapping[str, Tensor]
-
-
-class StepWatch:
-    """Lists a model's parts once, then serves step after step."""
-
-    def __init__(self, roots: Sequence[nn.Module], optimized: Iterable[Tensor]) -> None:
-        self._gradients: list[Tensor | None] = []
-        self._pending: dict[Tensor, Tensor] = {}
-        self.list_parts(roots, optimized)
-        self._intended_infs = {
-            name: finite.count_nonfinite(weight)[1] for name, weight in self._odd_weights()
-        }
-
-    def list_parts(
-        self, roots: Sequence[nn.Module], optimized: Iterable[Tensor], others: Sequence[object] = ()
-    ) -> None:
-        """List the modules and parameters to watch, and other objects whose attributes to keep."""
-        self.modules = ModuleList(*roots, others=others)
-        optimized = list(optimized)
-        names: dict[Tensor, str] = {}
-        for root in roots:
-            for name, parameter in root.named_parameters():
-                names.setdefault(parameter, name)
-        for index, tensor in enumerate(optimized):
-            names.setdefault(tensor, f"optimizer parameter {index}")
-        self.parameters = list(names)
-        self.devices = {parameter.device for parameter in names}
-        self._names = list(names.values())
-        # No optimizer clears these gradients, so they are always pending.
-        self._never_cleared = names.keys() - set(optimized)
-        self._snapshot = Snapshot(self.modules)
+    def __init__(self, model: WatchedModel, ranks: Ranks) -> None:
+        self._model, self._ranks = model, ranks
         self._masks = self._odd_buffers()
 
-    def begin(self, gradients_pending: bool) -> None:
-        """Keep what the coming step may change. Cleared gradients need no copy."""
-        self._snapshot = Snapshot(self.modules)
-        self._gradients = [parameter.grad for parameter in self.parameters]
-        to_copy = self.parameters if gradients_pending else self._never_cleared
-        self._pending = {
-            p: p.grad.detach().clone() for p in to_copy if p.requires_grad and p.grad is not None
-        }
-
-    def undo(self) -> None:
-        """Put back buffers, attributes and gradients."""
-        self._snapshot.restore()
-        with torch.no_grad():
-            for parameter, gradient in zip(self.parameters, self._gradients, strict=True):
-                if gradient is not None and parameter in self._pending:
-                    gradient.copy_(self._pending[parameter])
-                elif gradient is not None and parameter.requires_grad:
-                    gradient.zero_()
-                parameter.grad = gradient
-
-    @contextmanager
-    def at_start(self) -> Iterator[None]:
-        """Visit the buffers and attributes that the step began with, then carry on as if never away."""
-        present = Snapshot(self.modules)
-        self._snapshot.restore()
-        try:
-            yield
-        finally:
-            present.restore()
-
-    def read(self, losses: Losses, scale: Tensor, ranks: Ranks) -> Reading:
-        """The fast pass: one host sync, and one collective under DDP."""
+    def read(self, losses: Losses, scale: Tensor | None, with_weights: bool = False) -> Reading:
+        """The fast pass, which can only err towards alarm: one host sync, and one collective."""
+        parameters = self._model.parameters
         with as_plain_tensors():
-            loss, *others = map(_total, (losses.reported, losses.differentiated, *losses.components.values()))
-            buffers = self.modules.bindings().floats
-            if self._masks:
-                changes = (change for change in self._snapshot.float_buffers() if change.name in self._masks)
-                others += [torch.where(_newly_nonfinite(change).any(), math.inf, 0.0) for change in changes]
-                buffers = {name: buffer for name, buffer in buffers.items() if name not in self._masks}
-            gradients = [gradient for p in self.parameters if (gradient := p.grad) is not None]
-            values = finite.stack_scalars(
-                [loss, scale, *others, *finite.norms([*buffers.values(), *gradients])]
+            loss, *rest = map(_total, (losses.reported, losses.differentiated, *losses.components.values()))
+            flags, buffers = self._buffers_to_read()
+            gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+            weights = [p.detach() for p in parameters if p.grad is not None] if with_weights else []
+            norms = finite.norms([*buffers, *gradients, *weights])
+            numbers = [loss, *([] if scale is None else [scale]), *rest, *flags, *norms]
+            end = len(numbers) - len(weights)
+            fold = _fold if self._ranks.count == 1 else self._fold_over_ranks
+            mean_loss, mean_scale, total, squares, count, weight_squares = fold(
+                numbers, end - len(gradients), end
             )
-            mean_loss, mean_scale, mean_rest, mean_squares = _fold(
-                values, len(values) - len(gradients), ranks
-            )
-        grad_norm = math.sqrt(mean_squares) / mean_scale if mean_scale else math.nan
-        calm = math.isfinite(mean_loss + mean_rest) and grad_norm < _GRADIENT_LIMIT
-        return Reading(mean_loss, grad_norm, mean_scale, not calm)
+        mean_scale = 1.0 if scale is None else mean_scale
+        grad_norm = math.sqrt(squares) / mean_scale if mean_scale else math.nan
+        is_calm = math.isfinite(total) and grad_norm < _GRADIENT_LIMIT
+        return Reading(mean_loss, grad_norm, mean_scale, not is_calm, count, math.sqrt(weight_squares))
 
     def look_closely(self, losses: Losses, scale: float) -> Finding | None:
         """Say what is wrong on this rank, or None after a false alarm."""
+        self._model.copies.wake_written(by_checksum=True)
         with torch.no_grad(), as_plain_tensors():
             loss, differentiated = finite.as_number(losses.reported), finite.as_number(losses.differentiated)
             components = {name: finite.as_number(part) for name, part in losses.components.items()}
-            buffers = tuple(filter(None, map(_buffer_damage, self._snapshot.float_buffers())))
-            named = zip(self._names, self.parameters, strict=True)
-            damage = (_gradient_damage(name, p.grad, scale) for name, p in named if p.grad is not None)
+            buffers, named = self.spoiled_buffers(), self._model.names.items()
+            damage = (_gradient_damage(name, p.grad, scale) for p, name in named if p.grad is not None)
             gradients = tuple(filter(None, damage))
         trigger: Trigger
         if not (math.isfinite(loss) and math.isfinite(differentiated)):
@@ -152,32 +99,55 @@ class StepWatch:
             return None
         return Finding(trigger, loss, components, gradients, buffers)
 
-    def broken_weights(self) -> tuple[Damage, ...]:
-        """The weights that hold a NaN, or more infinities than they began with."""
-        damage = (Damage(name, *finite.count_nonfinite(weight)) for name, weight in self._odd_weights())
-        return tuple(d for d in damage if d.nan_count or d.inf_count > self._intended_infs.get(d.name, 0))
+    def spoiled_buffers(self) -> tuple[Damage, ...]:
+        """The buffers that the running batch has made non-finite."""
+        odd = self._odd_buffers()
+        with torch.no_grad(), as_plain_tensors():
+            return tuple(filter(None, (_buffer_damage(one) for one in self._changes() if one.name in odd)))
 
-    def adopt_gradients(self) -> bool:
-        """Say if gradients are pending from before the fit. Drop non-finite ones, which fail every batch."""
-        owners = [parameter for parameter in self.parameters if parameter.grad is not None]
-        sizes = finite.read_norms([parameter.grad for parameter in owners if parameter.grad is not None])
-        for parameter, size in zip(owners, sizes, strict=True):
-            if (
-                not math.isfinite(size)
-                and parameter.grad is not None
-                and any(finite.count_nonfinite(parameter.grad))
-            ):
-                parameter.grad = None
-        return any(sizes)
+    def nan_buffers(self) -> tuple[Damage, ...]:
+        """The buffers that hold a NaN, and the running statistics that hold an inf. Others may be masks."""
+        odd = finite.suspects(list(self._model.modules.bindings().floats.items()))
+        damage = (Damage(name, *finite.count_nonfinite(buffer)) for name, buffer in odd)
+        return tuple(d for d in damage if d.nan_count or (d.inf_count and "running_" in d.name))
 
-    def _odd_weights(self) -> list[tuple[str, Tensor]]:
-        named = zip(self._names, self.parameters, strict=True)
-        return finite.suspects([(name, weight) for name, weight in named if not is_lazy(weight)])
+    def _buffers_to_read(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Numbers that are inf where a buffer needs a close look, and the buffers whose norm says that."""
+        copies, buffers = self._model.copies, self._model.modules.bindings().floats
+        if not (self._masks or copies.resting):
+            return [], list(buffers.values())
+        flags = copies.alarms()
+        busy = {name: buffer for name, buffer in buffers.items() if id(buffer) not in copies.resting}
+        masks = (one for one in self._changes() if one.name in self._masks and one.name in busy)
+        flags += [torch.where(_newly_nonfinite(mask).any(), math.inf, 0.0) for mask in masks]
+        return flags, [buffer for name, buffer in busy.items() if name not in self._masks]
+
+    def _changes(self) -> list[BufferChange]:
+        return [] if self._model.start is None else list(self._model.start.float_buffers())
 
     def _odd_buffers(self) -> set[str]:
         """Name the buffers whose norm says nothing, so that they are compared element by element."""
-        named = [(change.name, change.now) for change in self._snapshot.float_buffers()]
-        return {name for name, _ in finite.suspects(named)}
+        return {name for name, _ in finite.suspects(list(self._model.modules.bindings().floats.items()))}
+
+    def _fold_over_ranks(self, numbers: list[Tensor], first: int, end: int) -> list[float]:
+        """As `_fold`, but on the device: the ranks may hold different numbers of tensors."""
+        values = finite.stack_scalars(numbers).detach().float()
+        squares, weights, count = values[first:end].square().sum(), values[end:].square().sum(), end - first
+        if self._ranks.is_sharded:  # the shards' squares add up
+            squares, weights = squares * self._ranks.count, weights * self._ranks.count
+        folded = [values[0], values[1], values[:first].sum(), squares, values.new_full((), count), weights]
+        return self._ranks.mean(torch.stack(folded))
+
+
+def _fold(numbers: list[Tensor], first: int, end: int) -> list[float]:
+    """Keep the first two, sum all before the gradients' norms, and sum the squares of those and the rest."""
+    read = finite.read(numbers)  # the host is quicker than further small operations
+    squares, weights = sum(x * x for x in read[first:end]), sum(x * x for x in read[end:])
+    return [read[0], read[1], sum(read[:first]), squares, end - first, weights]
+
+
+def _total(loss: Tensor) -> Tensor:
+    return loss.detach().sum() if loss.ndim else loss.detach()
 
 
 def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage | None:
@@ -190,21 +160,6 @@ def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage 
         *finite.count_nonfinite(values),
         grad_norm=finite.exact_norm(values) / scale if scale else math.nan,
     )
-
-
-def _total(loss: Tensor) -> Tensor:
-    return loss.detach().sum() if loss.ndim else loss.detach()
-
-
-def _fold(values: Tensor, first_gradient: int, ranks: Ranks) -> list[float]:
-    """Reduce to the loss, the scale, the sum of the rest, and the gradients' sum of squares."""
-    if ranks.count == 1:  # the host is quicker than six more small operations
-        read = values.tolist()
-        return [read[0], read[1], sum(read[2:first_gradient]), sum(x * x for x in read[first_gradient:])]
-    # The ranks may hold different numbers of tensors, so they fold before they meet.
-    values = values.detach().float()
-    rest, squares = values[2:first_gradient].sum(), values[first_gradient:].square().sum()
-    return ranks.mean(torch.stack([values[0], values[1], rest, squares]))
 
 
 def _newly_nonfinite(change: BufferChange) -> Tensor:

@@ -66,29 +66,28 @@ def incident_html(incident: "Incident") -> Markup:
     )
 
 
-def guard_html(incidents: Sequence["Incident"], total: int) -> str:
-    """A table of the first incidents, then one card for each faulty place and for an end of the fit."""
-    title = element("b", f"NanGuard: {total or 'no'} incident{'' if total == 1 else 's'}")
-    if not incidents:
-        return element("div", title)
-    rows = (
-        (
-            one.epoch,
-            one.batch,
-            one.trigger,
-            one.action,
-            _number(one.loss),
-            one.diagnosis and one.diagnosis.place,
-        )
-        for one in incidents[:_ROWS_SHOWN]
-    )
-    parts = [title, table(("epoch", "batch", "trigger", "action", "loss", "born at"), rows)]
-    if total > _ROWS_SHOWN:
-        parts.append(element("div", f"and {total - _ROWS_SHOWN} more; see to_frame()", style=QUIET))
-    cards: dict[str | None, Incident] = {}
-    for incident in incidents:
-        if incident.action in ("stop", "raise"):
-            cards[None] = incident
-        elif incident.diagnosis is not None:
-            cards.setdefault(incident.diagnosis.place, incident)
+def guard_html(name: str, incidents: Sequence["Incident"], total: int, warnings: Sequence["Incident"]) -> str:
+    """A table of the first records, then one card for each faulty place and for an end of the fit."""
+    title = f"{name}: {total or 'no'} incident{'' if total == 1 else 's'}"
+    title += f", {len(warnings)} warning{'' if len(warnings) == 1 else 's'}" if warnings else ""
+    parts = [element("b", title)]
+    shown = [*incidents[:_ROWS_SHOWN], *warnings[:_ROWS_SHOWN]]
+    if shown:
+        parts.append(table(("epoch", "batch", "trigger", "action", "loss", "born at"), map(_row, shown)))
+    if more := total + len(warnings) - len(shown):
+        parts.append(element("div", f"and {more} more; see to_frame()", style=QUIET))
+    cards: dict[object, Incident] = {}
+    for one in (*warnings, *incidents):
+        place = one.diagnosis and one.diagnosis.place
+        if one.action in ("stop", "raise"):
+            cards[None] = one
+        elif one.action != "skip":
+            cards.setdefault((one.trigger, place), one)
+        elif place:
+            cards.setdefault(place, one)
     return element("div", *parts, *map(incident_html, list(cards.values())[-_ROWS_SHOWN:]))
+
+
+def _row(one: "Incident") -> Sequence[object]:
+    batch, place = None if one.batch < 0 else one.batch, one.diagnosis and one.diagnosis.place
+    return one.epoch, batch, one.trigger, one.action, _number(one.loss), place

@@ -1,17 +1,18 @@
-"""Tell the user about incidents, ever more briefly, through the `fastnan` logger."""
+"""Tell the user about trouble, ever more briefly, through the `fastnan` logger."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable
 
 from fastnan.incident import Incident
+from fastnan.reporting.summary import Fault, counted
 
 # Everything is a warning, which Python shows even where logging was never set up.
 logger = logging.getLogger("fastnan")
 
-FULL_REPORTS = 3
-_PLACES_SHOWN = 5
-_UNKNOWN = "not diagnosed"
+_FAULTS_SHOWN = 5
+# These come back with every epoch, and the summary counts them.
+_SAID_ONCE = ("validation", "metric", "no_batches")
 
 
 def say(message: str) -> None:
@@ -19,60 +20,49 @@ def say(message: str) -> None:
     logger.warning("fastnan: %s", message)
 
 
-def counted(number: int, noun: str) -> str:
-    """Write "1 batch" or "2 batches"."""
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}{'es' if noun.endswith('ch') else 's'}"
-
-
 class Reporter:
     """The messages of one fit."""
 
     def __init__(self, write: Callable[[str], None]) -> None:
         self.write = write
-        self.n_incidents = 0
         self._streak = 0
         self._streak_was_reported = False
-        self._places: Counter[str] = Counter()
+        self._in_epoch: Counter[str] = Counter()
+        self._n_troubled_epochs = 0
         self._said: set[str] = set()
 
-    def once(self, topic: str, make_message: Callable[[], str]) -> None:
+    def once(self, message: str) -> None:
         """Say something the first time only."""
-        if topic not in self._said:
-            self._said.add(topic)
-            self.write(make_message())
+        if message not in self._said:
+            self._said.add(message)
+            self.write(message)
 
-    def incident(self, incident: Incident) -> None:
-        """Report the first few in full, then only the 4th, 8th, 16th and so on, in a line."""
-        self.n_incidents += 1
-        self._streak += 1
-        if incident.action in ("skip", "rollback"):
-            diagnosis = incident.diagnosis
-            self._places[f"from {diagnosis.place}" if diagnosis else _UNKNOWN] += 1
-        if self.n_incidents <= FULL_REPORTS or incident.action != "skip":
+    def trouble(self, incident: Incident, fault: Fault) -> None:
+        """Report a fault in full once. Its 2nd, 4th, 8th and further such repeats take a line."""
+        if is_cancelled := incident.action in ("skip", "rollback"):
+            self._streak += 1
+            self._in_epoch[fault.label] += 1
+        if fault.count == 1 or incident.action not in ("skip", "warn"):
             self.write(str(incident))
-        elif self.n_incidents.bit_count() == 1:
-            self.write(
-                f"{incident.headline} ({self.n_incidents} so far; next report at {2 * self.n_incidents})"
-            )
-        else:
-            return
-        self._streak_was_reported = True
+            self._streak_was_reported |= is_cancelled
+        elif fault.count.bit_count() == 1 and incident.trigger not in _SAID_ONCE:
+            samples = incident.diagnosis.samples if incident.diagnosis else ""
+            which = f"{fault.label}, {samples}" if samples else fault.label
+            self.write(f"{incident.headline} ({fault.count} so far like {which})")
 
     def healthy(self, epoch: int, batch: int) -> None:
-        """Report the end of a streak, unless all of it went unreported."""
+        """Report the end of a streak that was reported in full."""
         if self._streak_was_reported:
-            self.write(
-                f"recovered at batch {batch} of epoch {epoch}, after {counted(self._streak, 'bad batch')}"
-            )
+            after = counted(self._streak, "bad batch")
+            self.write(f"recovered at batch {batch} of epoch {epoch}, after {after}")
         self._streak, self._streak_was_reported = 0, False
 
-    def end_epoch(self, epoch: int, n_batches: int) -> None:
-        """Sum up an epoch that skipped anything, grouping repeats from one line."""
-        if self._places:
-            summary = f"epoch {epoch} skipped {self._places.total()} of {counted(n_batches, 'batch')}"
-            if self._places.keys() != {_UNKNOWN}:
-                places = sorted(self._places.most_common(_PLACES_SHOWN), key=lambda one: one[0] == _UNKNOWN)
-                groups = (f"{count} {place}" for place, count in places)
-                summary += f": {'; '.join(groups)}"
-            self.write(summary)
-            self._places.clear()
+    def epoch_is_over(self, epoch: int, n_batches: int) -> None:
+        """Sum up the 1st, 2nd, 4th and further such epoch that skipped anything."""
+        self._n_troubled_epochs += bool(self._in_epoch)
+        if self._in_epoch and self._n_troubled_epochs.bit_count() == 1:
+            groups = "; ".join(f"{n} from {label}" for label, n in self._in_epoch.most_common(_FAULTS_SHOWN))
+            self.write(
+                f"epoch {epoch} skipped {self._in_epoch.total()} of {counted(n_batches, 'batch')}: {groups}"
+            )
+        self._in_epoch.clear()

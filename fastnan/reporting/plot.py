@@ -10,6 +10,7 @@ from fastnan.history import Curve
 
 _MARKS = (
     ("skipped", {"skip"}, "tab:orange", "-", 0.08),
+    ("warning", {"warn"}, "tab:gray", ":", 1.0),
     ("rolled back", {"rollback"}, "tab:purple", "--", 1.0),
     ("fit ended", {"stop", "raise"}, "tab:red", "-", 1.0),
 )

@@ -6,16 +6,20 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms
+from fastnan.tensors.sharding import own_shard
+from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms, sparse_values
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _READY_DTYPES = frozenset((torch.float32, torch.float64, torch.bfloat16))
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """Return the numbers in a tensor as a dense real one, whether it is sparse, complex or conjugated."""
-    tensor = tensor.detach()
+    """Return the numbers in a tensor as a dense real one, be it sparse, complex or sharded."""
+    tensor = own_shard(tensor).detach()
     if tensor.layout is not torch.strided:
-        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+        tensor = sparse_values(tensor.coalesce() if tensor.is_sparse else tensor)
+    if tensor.element_size() == 1 and tensor.is_floating_point():  # eight-bit floats have almost no kernels
+        return tensor.float()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -34,7 +38,10 @@ def sentinels(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _ready(tensors: Iterable[Tensor]) -> list[Tensor]:
     # float16 is widened because its norm would overflow on healthy values.
-    return [t if t.dtype in _READY_DTYPES and t.layout is torch.strided else _widened(t) for t in tensors]
+    return [
+        t if type(t) in _PLAIN and t.dtype in _READY_DTYPES and t.layout is torch.strided else _widened(t)
+        for t in tensors
+    ]
 
 
 def _widened(tensor: Tensor) -> Tensor:

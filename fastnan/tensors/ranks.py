@@ -1,25 +1,66 @@
-"""Let the ranks of a DDP run decide together. Outside DDP there is one rank and no collective."""
+"""Let the ranks of a DDP or FSDP2 run decide together. Elsewhere there is one rank and no collective."""
 
-from typing import TypeVar
+from collections.abc import Iterable
+from traceback import walk_tb
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from fastnan.tensors.torch_internals import uncompiled
+from fastnan.tensors.sharding import is_sharded
+from fastnan.tensors.torch_internals import BACKWARD_CODE, await_gradients, uncompiled
 
 T = TypeVar("T")
 PARALLEL_WRAPPERS = (DistributedDataParallel, DataParallel)
 
 
 class Ranks:
-    """The process group that trains `model`."""
+    """The process group that trains a model, or that holds the shards of some weights."""
 
-    def __init__(self, model: nn.Module) -> None:
-        wrapper = uncompiled(model)
-        self._group = wrapper.process_group if isinstance(wrapper, DistributedDataParallel) else None
+    def __init__(self, trained: nn.Module | Iterable[Tensor]) -> None:
+        wrapper = uncompiled(trained) if isinstance(trained, nn.Module) else None
+        self._ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
+        weights = trained.parameters() if isinstance(trained, nn.Module) else trained
+        shard: Any = next(filter(is_sharded, weights), None)
+        self.is_sharded = shard is not None
+        self._group: Any = None
+        if self._ddp is not None:
+            self._group = self._ddp.process_group
+        elif shard is not None:
+            self._group = shard.device_mesh.get_group() if shard.device_mesh.ndim == 1 else dist.group.WORLD
         self.count = 1 if self._group is None else dist.get_world_size(self._group)
         self.own = 0 if self._group is None else dist.get_rank(self._group)
+
+    @property
+    def backward_averages(self) -> bool:
+        """Does the running backward pass average whole gradients over the ranks?"""
+        return self._ddp is not None and self.count > 1 and self._ddp.require_backward_grad_sync
+
+    def can_join_backward(self, error: BaseException) -> bool:
+        """After this error, is averaging every gradient all that the ranks still have to do together?"""
+        in_backward = any(frame.f_code is BACKWARD_CODE for frame, _ in walk_tb(error.__traceback__))
+        if self._ddp is None or in_backward:
+            return False
+        return not any(isinstance(module, nn.SyncBatchNorm) for module in self._ddp.modules())
+
+    def join_backward(self) -> None:
+        """Meet the other ranks' backward pass, with zero gradients, after a forward pass that raised."""
+        assert self._ddp is not None
+        with torch.enable_grad():
+            parts = [weight.sum().real.float() for weight in self._ddp.parameters() if weight.requires_grad]
+            await_gradients(self._ddp, 0 * torch.stack(parts).sum()).backward()
+
+    def average_gradients(self) -> None:
+        """Do for accumulated gradients what a backward pass would have done."""
+        assert self._ddp is not None
+        weights = [weight for weight in self._ddp.parameters() if weight.requires_grad]
+        held = zip(*self.gather([weight.grad is not None for weight in weights]), strict=True)
+        for weight, by_rank in zip(weights, held, strict=True):
+            if any(by_rank):
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                dist.all_reduce(weight.grad.div_(self.count), group=self._group)
 
     def mean(self, values: Tensor) -> list[float]:
         """Average a small tensor over the ranks, and read it."""
@@ -33,6 +74,10 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def any(self, flag: bool) -> bool:
+        """Does it hold on any rank?"""
+        return any(self.gather(flag))
 
 
 def bare(model: nn.Module) -> nn.Module:

@@ -4,11 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from fastnan.tensors.torch_internals import as_plain_tensors, buffer_slots, own_attributes
+from fastnan.tensors.buffer_copies import BufferCopies, can_copy, copy_of, write_back
+from fastnan.tensors.torch_internals import buffer_slots, child_slots, own_attributes
 
 # Past these sizes an attribute is data, such as a vocabulary or a graph, and too dear to copy every step.
 MAX_CONTAINER_LENGTH = 256
@@ -28,10 +27,13 @@ class Bindings:
             (f"{names[module]}.{name}".lstrip("."), buffer)
             for module, slots in self.slots.items()
             for name, buffer in slots.items()
-            if buffer is not None and _can_copy(buffer)
+            if buffer is not None and can_copy(buffer)
         ]
         self.tensors = [buffer for _, buffer in named]
-        self.floats = {name: b for name, b in named if b.is_floating_point() or b.is_complex()}
+        # Eight-bit floats have almost no kernels.
+        self.floats = {
+            name: b for name, b in named if (b.is_floating_point() or b.is_complex()) and b.element_size() > 1
+        }
 
 
 class ModuleList:
@@ -46,8 +48,20 @@ class ModuleList:
         # torch's own layers keep their state in buffers, so only the others need searching.
         self.custom = [module for module in self.names if not type(module).__module__.startswith("torch.")]
         self._slots = [buffer_slots(module) for module in self.names]
+        # A scripted module's table is no dict, and never changes.
+        self._child_tables = [table for table in map(child_slots, self.names) if isinstance(table, dict)]
+        self._listed_children = list(map(dict, self._child_tables))
         self._bindings = Bindings(self.names, list(filter(_is_unbuilt, self.names)))
         self._identities = self._identify()
+
+    def is_outdated(self) -> bool:
+        """Has a layer been added, removed or replaced since?"""
+        return self._child_tables != self._listed_children
+
+    def restore_layers(self) -> None:
+        """Take out the layers built since, so that they are built afresh, and put back those removed."""
+        for table, saved in zip(self._child_tables, self._listed_children, strict=True):
+            rebind(table, saved)
 
     def bindings(self) -> Bindings:
         """The buffers as they are bound now. Most steps rebind none, and reuse the last answer."""
@@ -82,8 +96,8 @@ class Attributes:
     def _keep(self, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
             is_weight = isinstance(value, nn.Parameter) or value.requires_grad
-            if not is_weight and _can_copy(value) and value.numel() <= MAX_ATTRIBUTE_ELEMENTS:
-                self._values[id(value)] = (value, _copy(value, self._device))
+            if not is_weight and can_copy(value) and value.numel() <= MAX_ATTRIBUTE_ELEMENTS:
+                self._values[id(value)] = (value, copy_of(value, self._device))
         elif len(value) > MAX_CONTAINER_LENGTH:
             if isinstance(value, list):
                 self._lengths.append((value, len(value)))
@@ -103,7 +117,7 @@ class Attributes:
         for grown, length in self._lengths:
             del grown[length:]
         for tensor, saved in self._values.values():
-            _write_back(tensor, saved)
+            write_back(tensor, saved)
 
 
 def rebind(table: MutableMapping[Any, Any], saved: Mapping[Any, Any]) -> None:
@@ -123,25 +137,6 @@ def _refill(container: Any, contents: Any) -> None:
         container.extend(contents)
 
 
-def _can_copy(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not (is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
-
-
-def _copy(tensor: Tensor, device: str | None) -> Tensor:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return tensor.clone() if device is None else tensor.to(device, copy=True)
-
-
-def _write_back(tensor: Tensor, saved: Tensor) -> None:
-    with torch.no_grad(), as_plain_tensors():
-        saved = saved.to(tensor.device)
-        if tensor.shape != saved.shape or tensor.dtype != saved.dtype:
-            tensor.data = saved.clone()
-        elif not torch.equal(tensor, saved) and 0 not in tensor.stride():  # an expanded view refuses writes
-            tensor.data.copy_(saved)
-
-
 class BufferChange(NamedTuple):
     """A buffer now, and its value when the snapshot was taken."""
 
@@ -153,20 +148,27 @@ class BufferChange(NamedTuple):
 class Snapshot:
     """The state that a forward pass can change, other than parameters."""
 
-    def __init__(self, modules: ModuleList, device: str | None = None) -> None:
+    def __init__(
+        self,
+        modules: ModuleList,
+        device: str | None = None,
+        copies: BufferCopies | None = None,  # to reuse, which ends the snapshot that last used them
+    ) -> None:
         self._modules, self._bindings = modules, modules.bindings()
         self._attributes = Attributes(
             [*self._bindings.slots, *modules.others], [*modules.custom, *modules.others], device
         )
-        self._values = {id(buffer): _copy(buffer, device) for buffer in self._bindings.tensors}
+        buffers = self._bindings.tensors
+        self._values = copies.refresh(buffers) if copies else {id(b): copy_of(b, device) for b in buffers}
 
     def restore(self) -> None:
         """Put everything back, in value and in binding. May be called many times."""
         self._attributes.restore()
+        self._modules.restore_layers()
         for module, saved in self._bindings.slots.items():
             rebind(buffer_slots(module), saved)
         for buffer in self._bindings.tensors:
-            _write_back(buffer, self._values[id(buffer)])
+            write_back(buffer, self._values[id(buffer)])
         for module in self._bindings.unbuilt:
             if not _is_unbuilt(module) and callable(reset := getattr(module, "reset_running_stats", None)):
                 reset()

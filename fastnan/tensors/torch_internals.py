@@ -24,6 +24,17 @@ def l2_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors))
 
 
+def copy_many(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy tensors of one dtype and device, outside autograd, in one fused call where the device has one."""
+    with torch._C._AutoDispatchBelowAutograd():
+        torch._foreach_copy_(targets, sources)
+
+
+def write_count(tensor: Tensor) -> int:
+    """Count the changes made in place, other than through `.data` and by BatchNorm's kernel."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def as_plain_tensors() -> AbstractContextManager[Any]:
     """Bypass subclasses' `__torch_function__`, which costs more than a small operation does."""
     return torch._C.DisableTorchFunctionSubclass()
@@ -43,6 +54,34 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def parameter_slots(module: nn.Module) -> MutableMapping[str, Any]:
     """Return the module's own table of parameters."""
     return module._parameters
+
+
+def child_slots(module: nn.Module) -> MutableMapping[str, Any]:
+    """Return the module's own table of children."""
+    return module._modules
+
+
+def forward_hook_tables(module: nn.Module) -> list[MutableMapping[int, Any]]:
+    """Return the tables of the hooks that run before and after a module's `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def await_gradients(wrapper: Any, loss: Tensor) -> Tensor:
+    """Tell DDP that its forward pass ended in this loss, so that the backward pass meets the other ranks."""
+    awaited: Tensor = wrapper._post_forward(loss)
+    return awaited
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Tell an optimizer from a wrapper that never ran its base's constructor."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def holds_gradients_back(module: Any) -> bool:
+    """Is this FSDP2 module set to accumulate gradients out of sight, unsharded?"""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(group and not (group.reduce_grads and group.all_reduce_grads) for group in groups)
 
 
 def own_attributes(owner: object) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import logging
 from statistics import median
 
 from fastnan import DropNanRows, NanGuard, check_finite
-from fastnan.callbacks.precision import LossScaling
-from fastnan.callbacks.recovery import Recovery
-from fastnan.guard.step_check import StepWatch
+from fastnan.callbacks.learner_loop import LearnerLoop
+from fastnan.guard.rollback import Checkpoint
+from fastnan.guard.watched_model import WatchedModel
+from fastnan.settings import Settings
 from tests.benchmarks.paired import paired_ratios, summary
 from tests.benchmarks.workloads import WORKLOADS, fit, learner_for
 from tests.runtime.diabetes import diabetes_learner, valid_loss
@@ -16,13 +17,12 @@ SEEDS = range(5)
 
 def snapshot_share(name, steps=5):
     """One snapshot's time over that of the steps between two. Whole fits are too noisy to show so little."""
-    learn, settings = learner_for(name, steps), NanGuard("rollback")._guard_state.settings
+    learn = learner_for(name, steps)
     fit(learn)
-    watch = StepWatch([learn.model], learn.model.parameters())
-    ratios, _ = paired_ratios(
-        lambda: fit(learn), lambda: Recovery(learn, settings, watch, LossScaling(learn)), 7
-    )
-    return median(ratios) * steps / settings.snapshot_every
+    loop = LearnerLoop(learn)
+    model = WatchedModel(loop)
+    ratios, _ = paired_ratios(lambda: fit(learn), lambda: Checkpoint(model, loop, "now"), 7)
+    return median(ratios) * steps / Settings().snapshot_every
 
 
 def check_finite_speed_up():

@@ -36,4 +36,4 @@ def test_readme_lists_every_page_by_its_title():
 
 def test_api_page_shows_every_public_name():
     shown = re.findall(r"show_doc\((\w+)\)", (ROOT / "nbs" / "08_api.ipynb").read_text())
-    assert sorted(shown) == sorted(fastnan.__all__)
+    assert sorted(shown) == sorted(dir(fastnan))

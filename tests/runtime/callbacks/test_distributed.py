@@ -44,7 +44,13 @@ def test_all_ranks_decide_together(tmp_path):
         assert_identical(*([first[one]["weights"], first[one]["losses"]] for one in (name, other)))
 
     same_training("healthy", "unguarded")
-    assert first["healthy"]["collectives"] - first["unguarded"]["collectives"] == 4  # one for each step
+    added = [
+        first[name]["collectives"] - first["unguarded"]["collectives"] for name in ("healthy", "shorter")
+    ]
+    assert (
+        added[0] - added[1]
+        == 1 + first["unguarded"]["collectives"] - first["without second batch"]["collectives"]
+    )
 
     for name, phase in (("input", "input"), ("gradient", "backward")):
         same_training(name, "without second batch")

@@ -85,7 +85,7 @@ def test_skipping_does_not_hide_a_broken_run(text, epochs, place, reason):
 def test_exactly_half_and_nine_in_a_row_are_tolerated():
     guard = NanGuard()
     learner_on(pattern("x" * 9 + "." * 9)).fit(2, cbs=guard)
-    assert [incident.diagnosis is not None for incident in guard.incidents] == [True] * 3 + [False] * 15
+    assert [incident.action for incident in guard.incidents] == ["skip"] * 18
 
 
 def test_fine_tune_does_not_go_on_after_a_broken_first_fit():

@@ -39,17 +39,17 @@ def test_reports_grow_shorter_and_rarer(caplog):
     learner_on(pattern("x." * 20)).fit(1, cbs=NanGuard())
     assert {record.name for record in caplog.records} == {"fastnan"}
     reports = [message for message in caplog.messages if message.startswith("fastnan: skipped")]
-    assert [int(re.search(r"batch (\d+)", text)[1]) // 2 + 1 for text in reports] == [1, 2, 3, 4, 8, 16]
-    assert ["\n" in text for text in reports] == [True] * 3 + [False] * 3
+    assert [int(re.search(r"batch (\d+)", text)[1]) // 2 + 1 for text in reports] == [1, 2, 4, 8, 16]
+    assert ["\n" in text for text in reports] == [True] + [False] * 4
     assert caplog.messages[1] == "fastnan: recovered at batch 1 of epoch 0, after 1 bad batch"
-    assert sum("recovered" in message for message in caplog.messages) == len(reports)
+    assert sum("recovered" in message for message in caplog.messages) == 1
 
 
 def test_epoch_summary_groups_repeats_from_one_line(caplog):
-    learner_on([kinked_batch(), good_batch()] * 2, loss_func=kinked_loss).fit(2, cbs=NanGuard())
-    first, second = (message for message in caplog.messages if message.startswith("fastnan: epoch"))
+    learner_on([kinked_batch(), good_batch()] * 2, loss_func=kinked_loss).fit(6, cbs=NanGuard())
+    first, *later = (message for message in caplog.messages if message.startswith("fastnan: epoch"))
     assert re.fullmatch(r"fastnan: epoch 0 skipped 2 of 4 batches: 2 from \S*learners.py:\d+ \(sqrt\)", first)
-    assert second.endswith("(sqrt); 1 not diagnosed")
+    assert later == [first.replace("epoch 0", f"epoch {epoch}") for epoch in (1, 3)]
 
 
 def test_visible_by_default_on_a_line_of_its_own(capsys, monkeypatch):

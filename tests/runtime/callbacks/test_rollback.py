@@ -128,7 +128,7 @@ def test_a_snapshot_from_a_slow_explosion_is_never_sound():
     gc.collect()
     learn.fit(1, cbs=[guard, on("after_batch", explode)])
     (rollback,) = rollbacks(guard)
-    assert rollback.batch > 70 and sizes[rollback.batch] < 1
+    assert rollback.trigger == "runaway" and sizes[rollback.batch] < 1
     assert "from batch 15 of epoch 0" in str(rollback) and alive == [2, 2]
 
 

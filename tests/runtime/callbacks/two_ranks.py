@@ -84,6 +84,7 @@ def main():
         "unguarded": fit(data()),
         "healthy": fit(data(), NanGuard()),
         "without second batch": fit(without_second_batch()),
+        "shorter": fit(without_second_batch(), NanGuard()),
         "input": fit(data(x_rows=[42]), NanGuard(save_dir=FOLDER / "incidents")),
         "gradient": fit(data(y_rows=[42]), NanGuard()),
         "gradient, past the budget": fit(data(y_rows=[2, 42]), NanGuard(diagnose=1)),

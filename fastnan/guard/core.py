@@ -1,0 +1,297 @@
+"""The core: it is told a loop's events, and answers with an incident wherever the loop must act.
+
+After an incident the running batch is already undone. The adapter cancels what is left of it, and stops or
+raises if the incident's action says so.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fastnan.diagnosis.refusal import is_refusal
+from fastnan.diagnosis.run import RunSoFar
+from fastnan.guard import spoiled_weights
+from fastnan.guard.examiner import Examiner
+from fastnan.guard.journal import Journal, noting
+from fastnan.guard.kept_batch import KeptBatch
+from fastnan.guard.loop import Loop
+from fastnan.guard.policy import LEAST_SCALE, Policy
+from fastnan.guard.response import Fit, Responder
+from fastnan.guard.rollback import Checkpoints
+from fastnan.guard.runaway import LossTrend
+from fastnan.guard.spikes import GradientHistory
+from fastnan.guard.step_check import Finding, Losses, Reading, StepCheck
+from fastnan.guard.trend_watch import TrendWatch
+from fastnan.guard.validation import ValidationWatch
+from fastnan.guard.watched_model import WatchedModel
+from fastnan.history import History
+from fastnan.incident import Incident
+from fastnan.reporting import advice
+from fastnan.settings import Settings
+from fastnan.tensors.ranks import Ranks
+
+
+class Core:
+    """One guarded fit."""
+
+    def __init__(self, loop: Loop, settings: Settings, history: History) -> None:
+        self._loop, self._curve = loop, history.curve
+        self.ranks = ranks = Ranks(loop.model)
+        self.model = model = WatchedModel(loop)
+        self.journal = Journal(loop, settings, history, speaks=ranks.own == 0)
+        self._policy = policy = Policy(settings, loop.is_sweep)
+        self._kept = kept = KeptBatch(model.devices, for_replay=bool(settings.diagnose))
+        self._run = run = RunSoFar(loop.roots())
+        run.can_roll_back, run.rollback_call = policy.can_roll_back, loop.words.setting("action", "rollback")
+        self._examiner = Examiner(loop, kept, run, bool(settings.diagnose), ranks.is_sharded)
+        self._check = StepCheck(model, ranks)
+        self._trend, norms = LossTrend(), GradientHistory()
+        self._checkpoints = (
+            Checkpoints(model, loop, settings.snapshot_every, self._trend, norms)
+            if policy.can_roll_back
+            else None
+        )
+        fit = Fit(loop, settings, ranks, model, kept, run, self._examiner, policy, self.journal)
+        self._responder = Responder(fit, self._checkpoints)
+        self._trends = TrendWatch(fit, self._responder, norms, self._trend)
+        self.validation = ValidationWatch(fit, self._responder)
+
+        self._gradients_pending = model.adopt_gradients()  # so that they need a copy
+        self._are_unshared = False  # DDP has not averaged the pending gradients
+        self._reading: Reading | None = None
+        self._last_loss = 0.0
+        self._n_batches: int | None = None
+        self._has_started = self._has_wound_up = self._is_finished = self._overflowed = False
+        self.is_in_batch = False
+        self._undo_rates: Callable[[], None] | None = None
+
+    @property
+    def lr_scale(self) -> float:
+        """The factor that rollbacks have put on the learning rate."""
+        return 1.0 if self._checkpoints is None else self._checkpoints.lr_scale
+
+    def start_epoch(self, epoch: int, n_batches: int | None) -> None:
+        """An epoch starts. Its length may be unknown."""
+        self.journal.start_epoch(epoch)
+        self._policy.start_epoch(n_batches)
+        self._n_batches = n_batches
+        self.model.list_again()
+
+    def begin_batch(self, number: int) -> Incident | None:
+        """A training batch has been loaded, and nothing has touched the model yet."""
+        self.journal.start_batch(number)
+        self._loop.batch_number = number
+        if not self._has_started:
+            self._has_started = True
+            if incident := self._check_start():
+                return self._concluded(incident)
+        if torch.is_anomaly_enabled():
+            self.journal.reporter.once(advice.ANOMALY_MODE)
+        self.model.keep_state()
+        if self._checkpoints is not None:
+            self._checkpoints.advance(self.journal.epoch, number)
+        self._reading, self._overflowed, self.is_in_batch = None, False, True
+        return None
+
+    def before_forward(self, batch: Any, n_inputs: int | None = None) -> None:
+        """The model is about to get this batch."""
+        self._kept.keep(batch, n_inputs)
+
+    def before_gradients(self) -> None:
+        """From here to the check, only this batch changes the gradients."""
+        self.model.keep_gradients(self._gradients_pending)
+
+    def check(self, losses: Losses) -> Incident | None:
+        """The backward pass is done. Call it again if something may have spoiled the gradients since."""
+        is_first = self._reading is None
+        scale = self._loop.scale.current(losses.differentiated.device)
+        self._reading = reading = self._check.read(losses, scale, is_first and self._trend.wants_weights)
+        self._kept.was_overwritten()
+        own = self._check.look_closely(losses, reading.scale) if reading.alarm else None
+        incident = None
+        if reading.alarm and any(findings := self.ranks.gather(own)):
+            self._overflowed = self._is_for_the_scaler(findings, reading.scale)
+            if not self._overflowed:
+                has_collapsed = self._only_overflows(findings)
+                incident = self._cancel(own and replace(own, trigger="loss_scale") if has_collapsed else own)
+        elif is_first:
+            incident = self._check_finite_batch(reading)
+        if incident is not None:
+            return self._concluded(incident)
+        self._gradients_pending = True
+        return None
+
+    def raised(self, error: BaseException) -> Incident | None:
+        """The batch raised. If torch or the step refused a value it is skipped; else it is only undone."""
+        ranks = self.ranks
+        is_unchecked = self.is_in_batch and self._reading is None
+        if not (is_unchecked and is_refusal(error) and (ranks.count == 1 or ranks.can_join_backward(error))):
+            self.abandon()
+            return None
+        refused = Finding("refused")
+        if ranks.count > 1:  # the others are waiting in their backward pass, and then in their check
+            if not self.model.keeps_gradients:
+                self.before_gradients()
+            ranks.join_backward()
+            nan = torch.full((), torch.nan, device=self.model.parameters[0].device)
+            self._check.read(Losses(nan, nan, {}), self._loop.scale.current(nan.device))
+            ranks.gather(refused)
+        return self._concluded(self._cancel(refused))
+
+    def abandon(self) -> None:
+        """Undo a batch that an exception or Ctrl-C has cut short."""
+        self.restore_rates()
+        if self.is_in_batch:
+            self.model.undo()
+        self._reading, self.is_in_batch = None, False
+
+    def cut_short(self) -> None:
+        """End a fit that an exception or Ctrl-C may have ended first."""
+        self.abandon()
+        if not self._is_finished:
+            self._is_finished = True
+            self.journal.sum_up()
+            self.model.forget()
+
+    def before_step(self) -> None:
+        """The optimizer is about to step. Rates are scaled only for that, so that no schedule sees it."""
+        if self.lr_scale != 1 and self._undo_rates is None:
+            self._undo_rates = self._loop.scale_rates(self.lr_scale)
+
+    def restore_rates(self) -> None:
+        """The step is over, or will not come."""
+        if self._undo_rates is not None:
+            self._undo_rates()
+            self._undo_rates = None
+
+    def after_step(self, clears_all: bool = True) -> None:
+        """An optimizer has stepped, and its gradients will be cleared."""
+        self.end_batch()
+        self._run.steps += not self._overflowed
+        if clears_all:
+            self._gradients_pending = self.model.has_gradients = self._are_unshared = False
+
+    def gradients_stay(self) -> None:
+        """The loop has left out its clearing of the gradients."""
+        self._gradients_pending = True
+
+    def end_batch(self) -> None:
+        """The batch is done, and can no longer be undone."""
+        self.restore_rates()
+        if not self.is_in_batch:
+            return
+        reading, self._reading = self._reading, None
+        if reading is None and self._check.spoiled_buffers():  # the loop itself cancelled a bad batch
+            self.model.undo()
+        self.is_in_batch = False
+        if reading is None:
+            return
+        self.model.has_gradients = True
+        self._are_unshared = self.ranks.count > 1 and not self.ranks.backward_averages
+        if not self._loop.is_sweep:
+            self._curve.add(reading.loss, reading.grad_norm)
+        if self._overflowed:
+            self._policy.count_overflow()
+        else:
+            self._run.batches += 1
+            self._last_loss = reading.loss
+            self._policy.count_healthy()
+            self.journal.reporter.healthy(self.journal.epoch, self.journal.batch)
+            if self._checkpoints is not None:
+                self._checkpoints.add_healthy(reading.loss)
+
+    def end_epoch(self, is_last: bool = False) -> Incident | None:
+        """An epoch's training is over."""
+        if not self.journal.n_in_epoch and not self._n_batches:
+            return self._unless_warning(self._responder.to_run(Finding("no_batches"), advice.NO_BATCHES))
+        if self.journal.has_ended:
+            return None
+        if incident := self._responder.to_weights("weights"):
+            self._concluded(incident)
+        self._run.note_epoch(self.journal.epoch)
+        return self._wind_up() or incident if is_last and not self.journal.has_ended else incident
+
+    def finish(self) -> Incident | None:
+        """The fit is over."""
+        incident = None
+        if self._has_started and not (self.journal.has_ended or self._has_wound_up or self._is_finished):
+            incident = self._responder.to_weights("weights") or self._wind_up()
+        self.cut_short()
+        return incident
+
+    def _check_start(self) -> Incident | None:
+        """Name what was spoiled before the fit began."""
+        if incident := self._responder.to_weights("initial_weights"):
+            return incident
+        found = self.ranks.gather(
+            (spoiled_weights.spoiled_state(self._loop, self.model), self._check.nan_buffers())
+        )
+        if buffers := next((buffers for _, buffers in found if buffers), ()):
+            self._responder.to_run(Finding("initial_buffers", buffers=buffers), advice.SPOILED_BUFFERS)
+        if state := next((state for state, _ in found if state), ()):
+            return self._responder.to_run(
+                Finding("optimizer"), advice.for_spoiled_state(self._loop.words, state)
+            )
+        return None
+
+    def _check_finite_batch(self, reading: Reading) -> Incident | None:
+        if problem := spoiled_weights.bad_hyperparameter(self._loop):
+            self._responder.cancel_batch()
+            return self._responder.to_run(Finding("optimizer", reading.loss), problem)
+        return self._trends.check(reading) if self._policy.watches_history else None
+
+    def _only_overflows(self, findings: list[Finding | None]) -> bool:
+        return self._loop.scale.skips_overflow and all(f is None or f.trigger == "gradient" for f in findings)
+
+    def _is_for_the_scaler(self, findings: list[Finding | None], scale: float) -> bool:
+        """Is this an ordinary float16 overflow, whose step the scaler will skip?"""
+        choice = self._policy.on_overflow(scale) if self._only_overflows(findings) else "incident"
+        return not self._fails_unscaled(if_unknown=True) if choice == "replay" else choice == "leave"
+
+    def _fails_unscaled(self, if_unknown: bool) -> bool:
+        with self.model.at_start(), self._examiner.whole_model():
+            fails = self._examiner.fails(LEAST_SCALE)
+        return self.ranks.any(if_unknown if fails is None else fails)
+
+    def _cancel(self, own: Finding | None) -> Incident:
+        self._responder.cancel_batch(with_predictions=own is None or own.trigger != "refused")
+        # Where the weights are broken, an earlier step is at fault and this batch is not.
+        return self._responder.to_weights("weights") or self._responder.to_batch(own)
+
+    def _concluded(self, incident: Incident) -> Incident:
+        if (
+            self.is_in_batch
+            and self._are_unshared
+            and self.model.has_gradients
+            and self.ranks.backward_averages
+        ):
+            self.ranks.average_gradients()  # the undone pass was the one that would have
+            self._are_unshared = False
+        self._reading, self.is_in_batch = None, False
+        if not self._loop.is_sweep:
+            self._curve.add(action=incident.action)
+        return incident
+
+    def _wind_up(self) -> Incident | None:
+        """Answer a fit that ran out of batches before its trouble could exhaust patience."""
+        self._has_wound_up = True
+        policy = self._policy
+        # In a short fit, a bug in the backward pass is still passing for overflow.
+        hid_a_bug = self._overflowed and not self._run.batches and self._fails_unscaled(if_unknown=False)
+        in_trouble = policy.ends_on_clean_failures or self._trend.ends_far
+        verdict = policy.at_end(
+            in_trouble and self._responder.has_diverged(), self._trend.is_calm(self._last_loss), hid_a_bug
+        )
+        if verdict is None:
+            return None
+        if hid_a_bug:
+            return self._responder.to_batch(Finding("loss_scale"), at_end=verdict)
+        if verdict.action == "raise":
+            last = replace(self.journal.history.incidents[-1], action="raise")
+            return self.journal.record(noting(last, verdict.reason))
+        return self._unless_warning(self._responder.to_run(Finding("runaway"), at_end=verdict))
+
+    def _unless_warning(self, incident: Incident) -> Incident | None:
+        return None if incident.action == "warn" else self._concluded(incident)

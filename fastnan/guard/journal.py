@@ -1,0 +1,87 @@
+"""Where the fit stands, and the one way by which its trouble is recorded and told."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+
+from fastnan.guard.faults import Faults
+from fastnan.guard.loop import Loop
+from fastnan.guard.policy import Verdict
+from fastnan.guard.step_check import Finding
+from fastnan.history import History
+from fastnan.incident import Incident
+from fastnan.reporting.log import Reporter
+from fastnan.reporting.summary import summary
+from fastnan.settings import Settings
+
+_OF_THIS_BATCH = ("spike", "runaway", "initial_buffers")
+_EVERY_EPOCH = ("validation", "metric", "no_batches")
+
+
+class Journal:
+    """One fit's part of a guard's history. Every rank keeps the same, and the first one speaks."""
+
+    def __init__(self, loop: Loop, settings: Settings, history: History, speaks: bool) -> None:
+        self.history = history
+        self.faults = Faults(settings.diagnose)
+        self.reporter = Reporter(loop.say if speaks else lambda message: None)
+        self.epoch, self.batch = 0, -1
+        self.n_batches = self.n_in_epoch = 0
+        self.n_skipped = self.n_skipped_in_epoch = 0
+        self._n_records = 0
+        self.has_ended = False
+
+    @property
+    def position(self) -> str:
+        """The running batch, in words."""
+        return f"batch {self.batch} of epoch {self.epoch}"
+
+    def start_epoch(self, epoch: int) -> None:
+        """Go on to another epoch. The last one of a fit is left to the summary."""
+        self.reporter.epoch_is_over(self.epoch, self.n_in_epoch)
+        self.epoch, self.batch, self.n_in_epoch, self.n_skipped_in_epoch = epoch, -1, 0, 0
+
+    def start_batch(self, batch: int) -> None:
+        """Go on to another training batch."""
+        self.batch = batch
+        self.n_batches += 1
+        self.n_in_epoch += 1
+
+    def count_skip(self) -> None:
+        """Note that the running batch was cancelled."""
+        self.n_skipped += 1
+        self.n_skipped_in_epoch += 1
+
+    def incident(self, finding: Finding, verdict: Verdict) -> Incident:
+        """Make the record of something found here and now."""
+        return noting(
+            Incident(self.epoch, self.batch, action=verdict.action, **vars(finding)), verdict.reason
+        )
+
+    def record(
+        self,
+        incident: Incident,
+        symptoms: Hashable = None,
+        samples: Iterable[Hashable] = (),
+        was_replayed: bool = True,
+    ) -> Incident:
+        """Keep an incident or a warning, and report it."""
+        fault = self.faults.file(incident, symptoms, samples, was_replayed)
+        if not (incident.action == "warn" and incident.trigger in _EVERY_EPOCH and fault.count > 1):
+            self.history.add(incident)
+            self._n_records += 1
+            if incident.action == "warn":
+                self.history.curve.mark("warn", on_next=incident.trigger in _OF_THIS_BATCH)
+        self.has_ended |= incident.action in ("stop", "raise")
+        self.reporter.trouble(incident, fault)
+        return incident
+
+    def sum_up(self) -> None:
+        """End a fit that had trouble with one summary, unless one report has said it all."""
+        faults = self.faults.all()
+        if self._n_records > 1 or (self._n_records and self.n_skipped and not self.has_ended):
+            self.reporter.write(summary(faults, self.n_batches))
+
+
+def noting(incident: Incident, *notes: str | None) -> Incident:
+    """Add those of the notes that say something."""
+    return replace(incident, notes=(*incident.notes, *filter(None, notes)))

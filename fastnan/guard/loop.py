@@ -1,0 +1,123 @@
+"""All that the core knows of a training loop. The defaults suit any loop made of torch's own parts."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastnan.diagnosis.record import Diagnosis
+from fastnan.guard.items import track_items
+from fastnan.guard.kept_batch import KeptBatch
+from fastnan.guard.loss_scale import LossScale
+from fastnan.reporting.advice import Words
+from fastnan.reporting.log import say
+from fastnan.tensors.ranks import bare
+
+# The schedule owns these parts of an optimizer's state, and it moves on.
+_SCHEDULED = ("hypers", "param_groups")
+
+
+class Loop:
+    """A model, its optimizers, and the way from a batch to its loss."""
+
+    is_sweep = False  # a learning rate sweep, where divergence is the point
+    loader: Any = None  # the one whose batch is running
+    step: Callable[[Any, Any], Any]  # `step(model, batch)` gives the running batch's loss again
+
+    def __init__(
+        self,
+        model: nn.Module,  # with any DDP or `torch.compile` wrapper
+        optimizers: Sequence[Any],
+        scale: LossScale,
+        words: Words,
+        *,
+        subject: Any,  # what the user's `components` is called with
+        also: Sequence[nn.Module] = (),  # further modules that a batch may change
+        callbacks: Sequence[Any] = (),  # they may track a loss, or hold averaged weights
+    ) -> None:
+        self.model, self.optimizers, self.scale, self.words = model, optimizers, scale, words
+        self.subject, self._also, self.callbacks = subject, also, callbacks
+        self.tracker = track_items(None)
+        self.batch_number = 0  # of the running batch, in its pass over the loader
+
+    def roots(self) -> list[nn.Module]:
+        """The model, then the other modules to watch."""
+        return [bare(self.model), *self._also]
+
+    def stateful_objects(self) -> list[Any]:
+        """Objects that are no modules, but whose attributes a batch may change."""
+        return []
+
+    def cleared_parameters(self) -> list[Tensor]:
+        """The parameters whose gradients are cleared after a step."""
+        return [weight for group in self._groups() for weight in group["params"]]
+
+    def hyperparameters(self) -> Iterable[Mapping[str, Any]]:
+        """Each parameter group's settings."""
+        return self._groups()
+
+    def scale_rates(self, factor: float) -> Callable[[], None]:
+        """Scale the learning rates, and return the undo."""
+        rates = [(group, group["lr"]) for group in self._groups() if group.get("lr") is not None]
+        for group, rate in rates:
+            group["lr"] = rate * factor
+
+        def undo() -> None:
+            for group, rate in rates:
+                group["lr"] = rate
+
+        return undo
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a rollback restores, outside the model."""
+        states = (optimizer.state_dict() for optimizer in self.optimizers)
+        unscheduled = [{key: state[key] for key in state if key not in _SCHEDULED} for state in states]
+        return {"optimizers": unscheduled, "scale": self.scale.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to an earlier `state_dict`."""
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict({**optimizer.state_dict(), **saved})
+        self.scale.load_state_dict(state["scale"])
+
+    def components(self, give: Callable[[Any], Mapping[str, Any]] | None) -> dict[str, Tensor]:
+        """The user's named losses. One that is None is switched off for this batch."""
+        parts = {} if give is None else give(self.subject)
+        if not isinstance(parts, Mapping):
+            raise TypeError(f"components must return a dict of named losses, not {type(parts).__name__}")
+        return {str(name): torch.as_tensor(part) for name, part in parts.items() if part is not None}
+
+    def step_then(self, read: Callable[[], Any]) -> Callable[[Any, Any], Any]:
+        """A step that returns what `read` finds right after the forward pass."""
+
+        def step(model: nn.Module, batch: Any) -> Any:
+            self.step(model, batch)
+            return read()
+
+        return step
+
+    def predictions(self) -> Any:
+        """What the model made of the running batch, where the loop keeps that."""
+        return None
+
+    def find_items(self, n_rows: int) -> list[int] | None:
+        """The dataset index of each row of the running batch, where that can be known."""
+        return self.tracker.items(self.batch_number, n_rows)
+
+    def samples(self, kept: KeptBatch, diagnosis: Diagnosis | None) -> tuple[Any, list[int]]:
+        """The batch that shows the fault best, and its rows at fault."""
+        return kept.batch, list(kept.layout().nonfinite_rows() if diagnosis is None else diagnosis.rows)
+
+    def describe_samples(self, kept: KeptBatch, diagnosis: Diagnosis) -> Diagnosis:
+        """Add what only the loop knows of the rows at fault, such as their dataset items."""
+        items = self.find_items(kept.n_rows)
+        return replace(diagnosis, items=tuple(items[row] for row in diagnosis.rows)) if items else diagnosis
+
+    def say(self, message: str) -> None:
+        """Tell the user."""
+        say(message)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]

@@ -1,0 +1,206 @@
+"""`Guard`, for a hand-written loop."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastnan.diagnosis.replay.replayer import Step
+from fastnan.guard.driver import Driver
+from fastnan.guard.items import ItemTracker, track_items
+from fastnan.guard.loop import Loop
+from fastnan.guard.loss_scale import LossScale
+from fastnan.guard.records import Records
+from fastnan.guard.support import Misplaced, framework_of, refuse, refuse_unsupported, wrong_trainer
+from fastnan.history import History
+from fastnan.incident import Action
+from fastnan.reporting.advice import Words
+from fastnan.settings import Settings
+from fastnan.tensors.sharding import sharded_modules
+from fastnan.tensors.torch_internals import has_step_hooks, holds_gradients_back
+
+T = TypeVar("T")
+_WORDS = Words("Guard(model, optimizer, {})")
+# Running a notebook's cell again makes a new guard, and the old one must not go on scaling the rate.
+_HOOKS: WeakKeyDictionary[Optimizer, list[Any]] = WeakKeyDictionary()
+
+
+class Guard(Records, Misplaced):
+    """Run each batch's forward and backward pass, and undo it if it is bad. The loop steps the optimizer."""
+
+    def __init__(
+        self,
+        model: nn.Module,  # As it is trained: with any DDP, `fully_shard` or `torch.compile` around it
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        action: Action = "skip",  # As for `NanGuard`
+        *,
+        scaler: torch.amp.GradScaler | None = None,  # The guard scales the loss; the loop steps and updates
+        also: Sequence[nn.Module] = (),  # Other modules to restore: a loss with state, an averaged model
+        **settings: Any,  # `NanGuard`'s; `components` is called with the model
+    ) -> None:
+        if (framework := framework_of(model)) != "torch":
+            wrong_trainer("Guard", framework)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        self._settings, self._history = Settings(action, **settings), History()
+        refuse_unsupported([*model.modules(), *optimizers], action == "rollback")
+        self._stepping = [_innermost(one) for one in optimizers or [None]]
+        self._loop = Loop(model, optimizers, LossScale(scaler), _WORDS, subject=model, also=list(also))
+        self._sharded = sharded_modules(model)
+        self._driver: Driver | None = None
+        self._own_hooks: dict[Optimizer, list[Any]] = {}
+        self._stepped: set[Optimizer] = set()
+        self._n_epochs, self._number = 0, -1
+        self._loader: Any = None  # while `epoch` runs, which then numbers the batches
+        self._trackers: dict[int, ItemTracker] = {}
+        self.n_skipped = 0  # Batches that `backward` cancelled, for the loop's own log
+
+    @property
+    def stopped(self) -> bool:
+        """Has `action="stop"` ended the fit? `backward` then returns None, and `epoch` yields nothing."""
+        return self._driver is not None and self._driver.has_ended
+
+    def backward(
+        self,
+        step: Step,  # `step(model, batch)` returns a loss, or a dict: its "loss", or else losses to add up
+        batch: Any,
+    ) -> Tensor | None:
+        """Compute the batch's gradients and return its loss, or undo the batch and return None."""
+        if any(map(holds_gradients_back, self._sharded)):
+            refuse(
+                "set_requires_gradient_sync(False)", "a skip cannot reach unsharded gradients; leave it on"
+            )
+        self._number += self._loader is None
+        self._stepped.clear()
+        loss = self._drive(partial(self._train, step, batch))
+        self.n_skipped += loss is None and not self.stopped
+        return loss
+
+    def epoch(self, loader: Iterable[T]) -> Iterator[T]:
+        """Yield a loader's batches as one epoch, so that reports name the epoch and the dataset items."""
+        if self.stopped:
+            return
+        self._drive(lambda driver: driver.start_epoch(self._n_epochs, loader))
+        self._trackers[id(loader)] = tracker = track_items(loader)
+        self._loader, self._n_epochs = loader, self._n_epochs + 1
+        try:
+            for self._number, batch in enumerate(loader):
+                yield batch
+                if self.stopped:
+                    return
+            self._drive(lambda driver: driver.obey(driver.core.end_epoch()))
+        finally:
+            tracker.close()
+            self._loader = None
+            self._trackers.pop(id(loader), None)
+
+    def validate(
+        self,
+        step: Step,  # Returns a loss, or a dict of losses and metrics
+        batch: Any,
+    ) -> Any:
+        """Run a validation batch without gradients, explain a non-finite result, and return it."""
+        return self._drive(partial(self._validate, torch.no_grad()(step), batch))
+
+    def finish(self) -> None:
+        """End the fit: sum up any trouble, and raise if nothing trained. A further batch starts a new fit."""
+        try:
+            if self._driver is not None:
+                self._driver.finish()
+        finally:
+            self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is not None and self._driver is not None:
+            self._driver.core.cut_short()
+            self._close()
+        self.finish()
+
+    def _train(self, step: Step, batch: Any, driver: Driver) -> Tensor | None:
+        def work() -> tuple[Tensor, dict[str, Tensor]]:
+            driver.core.before_gradients()
+            loss, named = _total(step(self._loop.model, batch))
+            (loss if self._loop.scale.scaler is None else self._loop.scale.scaler.scale(loss)).backward()
+            return loss.detach(), named
+
+        driver.begin(self._number, batch, lambda model, batch: _total(step(model, batch))[0], self._loader)
+        loss, named = driver.attempt(work) or (None, {})
+        driver.check(loss, named)
+        return None if driver.is_cancelled else loss
+
+    def _validate(self, step: Step, batch: Any, driver: Driver) -> Any:
+        work = partial(step, self._loop.model, batch)
+        result = driver.validate(batch, work, _named, lambda *args: _named(step(*args)), loader=None)
+        # A loop may validate on one rank alone, which can warn, but cannot end the fit for all.
+        driver.obey(driver.core.validation.end({}, together=self._settings.validation != "warn"))
+        return torch.tensor(torch.nan) if result is None else result
+
+    def _drive(self, act: Callable[[Driver], T]) -> T:
+        if self._driver is None:
+            self._driver = Driver(self._loop, self._settings, self._history, lambda: None, self._trackers)
+            for optimizer in self._stepping:
+                self._hook(optimizer)
+        try:
+            return act(self._driver)
+        except BaseException:
+            if self.stopped:  # it raised, and a loop that goes on starts afresh
+                self._close()
+            raise
+
+    def _hook(self, optimizer: Optimizer) -> None:
+        for handle in _HOOKS.pop(optimizer, ()):
+            handle.remove()
+        _HOOKS[optimizer] = self._own_hooks[optimizer] = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    def _before_step(self, *args: Any) -> None:
+        if self._driver is not None:
+            self._driver.core.before_step()
+
+    def _after_step(self, optimizer: Optimizer, *args: Any) -> None:
+        self._stepped.add(optimizer)
+        if self._driver is not None:
+            self._driver.core.after_step(clears_all=len(self._stepped) == len(self._stepping))
+
+    def _close(self) -> None:
+        for handles in self._own_hooks.values():
+            for handle in handles:
+                handle.remove()
+        self._driver, self._own_hooks, self._n_epochs, self._number = None, {}, 0, -1
+
+
+def _innermost(optimizer: Any) -> Optimizer:
+    """Find the optimizer that steps, under a wrapper such as accelerate's or a Lookahead."""
+    attributes = getattr(optimizer, "__dict__", {})
+    if isinstance(optimizer, Optimizer) and has_step_hooks(optimizer):
+        return optimizer
+    if inner := next((value for value in attributes.values() if isinstance(value, Optimizer)), None):
+        return _innermost(inner)
+    raise TypeError(f"optimizer must be a torch optimizer or a list of them, not {type(optimizer).__name__}")
+
+
+def _total(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss to differentiate, and the named losses that it is the sum of."""
+    named = dict(result) if isinstance(result, Mapping) and result and "loss" not in result else {}
+    loss = sum(named.values()) if named else result.get("loss") if isinstance(result, Mapping) else result
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(result).__name__
+        raise TypeError(f"step must return a scalar loss or a dict of them, but returned {what}")
+    return loss, {str(name): torch.as_tensor(part) for name, part in named.items()}
+
+
+def _named(result: Any) -> Mapping[str, Any]:
+    return result if isinstance(result, Mapping) else {"loss": result}

@@ -1,0 +1,77 @@
+"""What the guards of Lightning and of the Hugging Face Trainer share: a fit that events start and end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from fastnan.guard.driver import Driver
+from fastnan.guard.items import ItemTracker, track_items
+from fastnan.guard.loop import Loop
+from fastnan.guard.loss_scale import LossScale
+from fastnan.guard.records import Records
+from fastnan.guard.support import Misplaced
+from fastnan.history import History
+from fastnan.incident import Action
+from fastnan.reporting.advice import Words
+from fastnan.settings import Settings
+
+
+class TrainerGuard(Records, Misplaced):
+    """Whatever it puts on a trainer goes with `_undo`, however the fit ends."""
+
+    _call: str  # a template for making this guard
+    _driver: Driver  # during a fit
+
+    def __init__(
+        self,
+        action: Action = "skip",  # As for `NanGuard`
+        **settings: Any,  # `NanGuard`'s
+    ) -> None:
+        self._settings, self._history = Settings(action, **settings), History()
+        self._undo = ExitStack()
+        self._trackers: dict[int, ItemTracker] = {}
+
+    def _track(self, loader: Any) -> None:
+        """Call before the loader's iterator is made."""
+        if id(loader) not in self._trackers:
+            self._trackers[id(loader)] = tracker = track_items(loader)
+            self._undo.callback(lambda: self._trackers.pop(id(loader)))
+            self._undo.callback(tracker.close)
+
+    def _tracked(self, make_loader: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._track(loader := make_loader(*arguments, **options))
+        return loader
+
+    def _start(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        scaler: Any,
+        subject: Any,
+        callbacks: Sequence[Any],
+        stop: Callable[[], None],
+    ) -> Driver:
+        others = [callback for callback in callbacks if callback is not self]
+        loop = Loop(
+            model, optimizers, LossScale(scaler), Words(self._call), subject=subject, callbacks=others
+        )
+        self._driver = Driver(loop, self._settings, self._history, stop, self._trackers)
+        self._undo.callback(delattr, self, "_driver")
+        self._undo.callback(self._driver.core.cut_short)
+        return self._driver
+
+    def _start_epoch(self, epoch: int, loader_or_length: Any) -> None:
+        self._driver.start_epoch(epoch, loader_or_length)
+
+    def _end_validation(self, metrics: Mapping[str, Any]) -> None:
+        if hasattr(self, "_driver"):  # trainers also validate before a fit, and outside one
+            self._driver.end_validation(metrics)
+
+    def _end_epoch(self, is_last: bool) -> None:
+        self._driver.obey(self._driver.core.end_epoch(is_last))
+
+    def _finish(self) -> None:
+        with self._undo:
+            self._driver.finish()

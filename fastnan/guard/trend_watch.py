@@ -1,0 +1,116 @@
+"""Judge each finite batch against the run's history: is it a spike, and has the loss run away?"""
+
+from fastnan.diagnosis.record import Diagnosis
+from fastnan.guard.journal import noting
+from fastnan.guard.policy import Evidence
+from fastnan.guard.response import Fit, Responder
+from fastnan.guard.runaway import BLOCK, LossTrend
+from fastnan.guard.spikes import GradientHistory, Suspicion
+from fastnan.guard.step_check import Finding, Reading
+from fastnan.incident import Incident
+from fastnan.reporting import advice
+
+# Trouble is put down to a spike until the gradient has been ordinary for so many batches.
+_CALM_BATCHES = 20
+
+
+class TrendWatch:
+    """Its numbers come from the step's one sync, so all ranks agree on them."""
+
+    def __init__(self, fit: Fit, responder: Responder, norms: GradientHistory, trend: LossTrend) -> None:
+        self._fit, self._responder, self._norms, self._trend = fit, responder, norms, trend
+        self._looks_for_spikes = fit.settings.spikes != "off"
+        self._pending_norm = 0.0  # of the gradients accumulated before this batch
+        self._usual_before_spike, self._calm_batches = 0.0, 0
+        self._began_with_spike = False
+
+    def check(self, reading: Reading) -> Incident | None:
+        """Return an incident if the batch was cancelled. Otherwise it becomes part of the history."""
+        pending = self._pending_norm if self._fit.model.has_gradients else 0.0
+        # Under accumulation an earlier batch's spike is still in the sum, and is not this batch's.
+        suspicion = self._norms.judge(reading.grad_norm - pending, reading.n_gradients)
+        if self._looks_for_spikes and suspicion != "none" and (spike := self._spike(reading, suspicion)):
+            if spike.action != "warn":
+                return spike
+            self._pending_norm = reading.grad_norm
+            return None
+        self._pending_norm = reading.grad_norm
+        if not pending or self._norms.judge(pending, reading.n_gradients) == "none":
+            self._norms.add(reading.grad_norm, reading.n_gradients)
+        if self._responder.spike_note is not None:
+            self._calm_batches = (
+                self._calm_batches + 1 if reading.grad_norm <= self._usual_before_spike else 0
+            )
+            if self._calm_batches == _CALM_BATCHES:
+                self._responder.spike_note = self._fit.run.spike = None
+        return self._runaway(reading) if self._has_run_away(reading) else None
+
+    def _has_run_away(self, reading: Reading) -> bool:
+        ends_block = self._trend.wants_weights
+        if self._trend.add(reading.loss, reading.weight_norm):
+            return True
+        if not (ends_block and self._began_with_spike):
+            return False
+        # There was no sound loss to compare with, so the weights must tell.
+        self._began_with_spike = False
+        return self._responder.has_diverged()
+
+    def _runaway(self, reading: Reading) -> Incident | None:
+        only_warns = self._fit.policy.only_warns("runaway")
+        if not only_warns:
+            self._responder.cancel_batch()
+        best = self._trend.best
+        note = f"its median over the last {BLOCK} batches is {self._trend.level:.3g}"
+        note += f"; its best was {best:.3g}" if best < self._trend.level else ""
+        incident = self._responder.to_run(Finding("runaway", reading.loss), note)
+        return None if only_warns else incident
+
+    def _spike(self, reading: Reading, suspicion: Suspicion) -> Incident | None:
+        """Look into a large gradient, and answer it. None if it turns out to be no spike."""
+        fit = self._fit
+        found = fit.ranks.gather(fit.examiner.outliers())
+        needs_proof = suspicion == "needs outliers"
+        if needs_proof and not any(found):
+            return None
+        keys = fit.ranks.gather(fit.examiner.sample_keys())
+        samples = [key for own in keys for key in own]
+        symptoms = ("spike", *sorted({one.tensor or "" for one in found if one}))
+        if is_replayed := fit.journal.faults.is_worth_a_replay(symptoms, samples):
+            with fit.model.at_start(), fit.examiner.whole_model():
+                answer = fit.examiner.diagnose_spike(self._norms.usual)
+            answers = fit.ranks.gather(answer)
+            # Where the replay could not run, the outliers are the best evidence that there is.
+            found = [
+                one if answer.note else answer.diagnosis for one, answer in zip(found, answers, strict=True)
+            ]
+        at_fault = [rank for rank, one in enumerate(found) if one is not None]
+        diagnosis = found[at_fault[0]] if at_fault else None
+        rows = diagnosis.rows if diagnosis else ()
+        if needs_proof and not (rows and (is_replayed or fit.journal.faults.knows(symptoms))):
+            return None
+        if rows:
+            samples = [key for row, key in enumerate(keys[at_fault[0]]) if row in rows]
+            if fit.ranks.own == at_fault[0]:
+                self._responder.keep_samples(diagnosis)
+        incident = self._responder.located(self._answer(reading, diagnosis), diagnosis, at_fault)
+        is_aftermath = incident.action == "warn" and suspicion == "follows a spike" and not rows
+        return incident if is_aftermath else fit.journal.record(incident, symptoms, samples, is_replayed)
+
+    def _answer(self, reading: Reading, diagnosis: Diagnosis | None) -> Incident:
+        fit, responder, norms = self._fit, self._responder, self._norms
+        blames_rows = diagnosis is not None and bool(diagnosis.rows)
+        peak = f"against a peak of {norms.peak:.3g} so far" if norms.peak else "with no history yet"
+        notes = [f"its gradient's norm is {reading.grad_norm:.3g}, {peak}"]
+        norms.add_spike()
+        if not fit.policy.only_warns("spike"):
+            responder.cancel_batch()
+            fit.policy.count_bad(dirty=blames_rows)
+        elif diagnosis is not None and blames_rows:
+            notes.append(advice.for_spike(fit.loop.words))
+            self._calm_batches, self._began_with_spike = 0, self._began_with_spike or not norms.peak
+            if responder.spike_note is None:
+                fit.run.spike, self._usual_before_spike = fit.journal.position, norms.usual
+                responder.spike_note = advice.after_spike(fit.journal.position, diagnosis)
+        verdict = fit.policy.decide("spike", Evidence(born_in_data=blames_rows))
+        incident = noting(fit.journal.incident(Finding("spike", reading.loss), verdict), *notes)
+        return responder.carry_out(incident, verdict)

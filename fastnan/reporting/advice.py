@@ -1,0 +1,92 @@
+"""What a user can do about the run, beyond the diagnosis's own hint."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fastnan.diagnosis.record import Diagnosis, brief, printable
+from fastnan.incident import Damage, list_damage
+
+ANOMALY_MODE = (
+    "anomaly mode is on: it slows every step, and torch will raise at a NaN before the guard can skip it. "
+    "The guard finds the line without it."
+)
+NO_BATCHES = (
+    "so nothing was trained: the training set is empty, or smaller than the batch size under drop_last"
+)
+SPOILED_BUFFERS = (
+    "training may not notice, but validation and predictions will: reload a sound checkpoint, or reset them"
+)
+# What a tracker does in an epoch whose value is NaN, by its class or a base of it.
+_TRACKERS = {
+    "SaveModelCallback": "will not save this epoch",
+    "ModelCheckpoint": "will rank this checkpoint last",
+    "EarlyStoppingCallback": "counts it as no improvement, and will stop the fit when its patience is over",
+    "EarlyStopping": "will stop the fit, at once under its default check_finite",
+    "ReduceLROnPlateau": "counts it as no improvement, and will cut the rate when its patience is over",
+}
+
+
+class Words(NamedTuple):
+    """How one loop's users ask for things."""
+
+    call: str  # a template for making the guard, such as "NanGuard({})"
+    find_items: str = "look for non-finite values in the dataset"
+    drop_rows: str = ""
+    reset_optimizer: str = "make a new optimizer, or load a sound state"
+
+    def setting(self, name: str, value: str) -> str:
+        """Spell the call that gives the guard one setting."""
+        return self.call.format(f'{name}="{value}"')
+
+
+def for_divergence(words: Words) -> str:
+    """Point to rollback."""
+    return f"if the learning rate is too high, {words.setting('action', 'rollback')} goes back and lowers it"
+
+
+def for_dirty_data(words: Words, diagnosis: Diagnosis | None, n_rows: int) -> str:
+    """Point to the tools for bad rows. Dropping is no cure where every row is bad."""
+    can_drop = words.drop_rows and (diagnosis is None or len(diagnosis.rows) < n_rows)
+    return f"{words.find_items}, and {words.drop_rows}" if can_drop else words.find_items
+
+
+def for_spoiled_state(words: Words, state: Sequence[Damage]) -> str:
+    """Name the optimizer's tensors that were NaN before the fit."""
+    held = f"its state held NaN at the start of the fit, in {list_damage(state)}"
+    return printable(f"{held}: {words.reset_optimizer}")
+
+
+def for_spike(words: Words) -> str:
+    """Say that a spike was let through, and how not to."""
+    return f"the batch was trained on; {words.setting('spikes', 'skip')} would leave it out"
+
+
+def after_spike(where: str, diagnosis: Diagnosis) -> str:
+    """Point back to the spike that came before the trouble."""
+    samples = f", in {diagnosis.samples}" if diagnosis.samples else ""
+    return printable(f"this follows the gradient spike at {where}{samples}: {diagnosis.cause}")
+
+
+def for_rollback(label: str, averages: Mapping[str, bool]) -> list[str]:
+    """Say what a rollback restored, and what it could not."""
+    restored = [name for name, was_restored in averages.items() if was_restored]
+    done = printable(f"restored the {brief(['model', 'optimizer', *restored])} from {label}")
+    if spoiled := [name for name in averages if name not in restored]:
+        return [done, printable(f"{brief(spoiled)} began later, so that average (EMA) is spoiled: reset it")]
+    return (
+        [done] if restored else [done, "any running average (EMA) of the weights kept elsewhere is spoiled"]
+    )
+
+
+def for_trackers(callbacks: Iterable[Any], values: Mapping[str, float]) -> list[str]:
+    """Say what the callbacks that follow these non-finite values will now do."""
+    lines = []
+    for callback in callbacks:
+        name, kinds = vars(callback).get("monitor"), (kind.__name__ for kind in type(callback).__mro__)
+        if isinstance(name, str) and name in values and not vars(callback).get("every_epoch"):
+            # An infinity may be the best value there is.
+            is_worst = math.isnan(values[name]) or (values[name] > 0 and "loss" in name)
+            does = next((_TRACKERS[kind] for kind in kinds if kind in _TRACKERS and is_worst), "sees it")
+            lines.append(printable(f"{type(callback).__name__} follows {name}: it {does}"))
+    return lines or ["nothing is dropped, so any tracker of the best model or of early stopping sees it"]

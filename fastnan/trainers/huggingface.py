@@ -1,0 +1,107 @@
+"""`guard_trainer`, for the Hugging Face Trainer and its subclasses."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from fastnan.guard.support import framework_of, wrong_trainer
+from fastnan.guard.trainer_guard import TrainerGuard
+from fastnan.incident import Action
+from fastnan.tensors.patching import wrap
+from fastnan.trainers import huggingface_internals as internals
+
+Run = Callable[..., Any]
+
+
+def guard_trainer(
+    trainer: Any,  # A `transformers.Trainer`, or any subclass
+    action: Action = "skip",  # As for `NanGuard`
+    **settings: Any,  # `NanGuard`'s; `components` is called with the trainer
+) -> "HuggingFaceGuard":
+    """Guard every later `trainer.train()`, and return the guard, which holds the records."""
+    if (framework := framework_of(trainer)) != "transformers":
+        wrong_trainer("guard_trainer", framework)
+    internals.refuse_unsupported_arguments(trainer)
+    guard = HuggingFaceGuard(action, **settings)
+    if (earlier := trainer.pop_callback(HuggingFaceGuard)) is not None:
+        earlier._detach()
+    guard._attach(trainer)
+    return guard
+
+
+class HuggingFaceGuard(TrainerGuard, TrainerCallback):
+    """The Trainer clips before any event could see the gradients, so its steps are wrapped for the fit."""
+
+    _call = "guard_trainer(trainer, {})"
+
+    def _attach(self, trainer: Any) -> None:
+        self._trainer, self._detach = trainer, wrap(trainer, "train", self._train)
+        trainer.callback_handler.callbacks.insert(0, self)
+
+    def _train(self, run: Run, *arguments: Any, **options: Any) -> Any:
+        try:
+            output = run(*arguments, **options)
+            return output._replace(training_loss=output.metrics["train_loss"]) if output else output
+        finally:
+            self._undo.close()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._undo.close()  # of a try that ran out of memory
+        trainer, self._loader = self._trainer, parts["train_dataloader"]
+        stop, callbacks = (
+            partial(setattr, control, "should_training_stop", True),
+            trainer.callback_handler.callbacks,
+        )
+        self._start(
+            trainer.model_wrapped, [trainer.optimizer], trainer.accelerator.scaler, trainer, callbacks, stop
+        )
+        self._track(self._loader)
+        self._losses = internals.LoggedLosses(self._settings.show_skipped)
+        self._undo.callback(wrap(trainer, "log", self._losses.log))
+        for name in ("training_step", "prediction_step", "get_eval_dataloader"):
+            self._undo.callback(wrap(trainer, name, getattr(self, f"_{name}")))
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._number = internals.batches_done(self._trainer, self._loader) - 1
+        self._start_epoch(int((state.epoch or 0) + 1e-9), self._loader)
+
+    def on_pre_optimizer_step(self, *arguments: Any, **parts: Any) -> None:
+        self._steps = self._driver.before_step()
+        if not self._steps:
+            internals.leave_out_next_step(self._trainer)
+
+    def on_optimizer_step(self, *arguments: Any, **parts: Any) -> None:
+        if self._steps:
+            self._driver.core.after_step()
+
+    def on_evaluate(self, *arguments: Any, metrics: dict[str, Any], **parts: Any) -> None:
+        self._end_validation(metrics)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._end_epoch(is_last=state.global_step >= state.max_steps)
+
+    def on_train_end(self, *arguments: Any, **parts: Any) -> None:
+        self._finish()
+
+    def _training_step(self, run: Run, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+        driver, self._number = self._driver, self._number + 1
+        driver.begin(
+            self._number, inputs, internals.replay_of(self._trainer, run, rest, options), self._loader
+        )
+        driver.core.before_gradients()
+        driver.check(loss := driver.attempt(partial(run, model, inputs, *rest, **options)))
+        self._losses.count(driver.is_cancelled)
+        return torch.zeros((), device=self._trainer.args.device) if driver.is_cancelled else loss
+
+    def _get_eval_dataloader(self, run: Run, *arguments: Any, **options: Any) -> Any:
+        self._eval_loader = self._tracked(run, *arguments, **options)
+        return self._eval_loader
+
+    def _prediction_step(self, run: Run, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+        work, loader = partial(run, model, inputs, *rest, **options), vars(self).get("_eval_loader")
+        again = internals.evaluation_replay_of(self._trainer, run)
+        result = self._driver.validate(inputs, work, lambda result: {"loss": result[0]}, again, loader)
+        return result or (torch.full((), torch.nan, device=self._trainer.args.device), None, None)

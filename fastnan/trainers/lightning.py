@@ -1,0 +1,120 @@
+"""`LightningGuard`, for `lightning` and `pytorch_lightning`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from fastnan.guard.driver import Driver
+from fastnan.guard.support import refuse_unsupported
+from fastnan.guard.trainer_guard import TrainerGuard
+from fastnan.tensors.patching import wrap
+from fastnan.trainers import lightning_internals as internals
+
+Run = Callable[..., Any]
+
+
+class _NothingToStepOn(Exception):
+    """Leaves the optimizer's step from inside its closure."""
+
+
+class LightningGuard(TrainerGuard, *internals.CALLBACK_BASES):  # type: ignore[misc]
+    """`NanGuard` for Lightning's Trainer, with the same settings. `components` is called with the module."""
+
+    _call = "LightningGuard({})"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            refuse_unsupported([trainer.strategy])
+            internals.require_automatic(pl_module)
+            self._undo.callback(wrap(trainer.strategy, "process_dataloader", self._tracked))
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        scaler, stop = (
+            getattr(trainer.precision_plugin, "scaler", None),
+            partial(setattr, trainer, "should_stop", True),
+        )
+        driver = self._start(trainer.model, trainer.optimizers, scaler, pl_module, trainer.callbacks, stop)
+        _Wrappers(trainer, driver, self._settings.show_skipped, self._undo)
+        self.on_train_epoch_start(trainer, pl_module)  # a fit resumed in mid-epoch gets no such event
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_epoch(trainer.current_epoch, trainer.num_training_batches)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_validation(trainer.callback_metrics)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_epoch(is_last=trainer.current_epoch + 1 == trainer.max_epochs)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Any, *rest: Any, **options: Any) -> None:
+        self._undo.close()
+
+    teardown = on_exception
+
+
+class _Wrappers:
+    """Lightning has no event that can cancel a batch, so the strategy's methods are wrapped for the fit."""
+
+    def __init__(self, trainer: Any, driver: Driver, show_skipped: bool, undo: ExitStack) -> None:
+        self._trainer, self._driver, self._show_skipped = trainer, driver, show_skipped
+        self._last_outputs = {"loss": torch.zeros(())}
+        undo.callback(internals.wrap_batches(trainer, self._batch))
+        for name in ("training_step", "backward", "optimizer_step", "validation_step"):
+            undo.callback(wrap(trainer.strategy, name, getattr(self, name)))
+
+    def _batch(self, run: Run, number: int, arguments: list[Any]) -> Any:
+        trainer, driver, logs = self._trainer, self._driver, internals.Logs(self._trainer)
+        again = internals.replay_of(trainer, "training_step", arguments[1:])
+        try:
+            driver.begin(number, arguments[0], lambda *args: again(*args)["loss"], trainer.train_dataloader)
+            outputs = run()
+        finally:
+            logs.close(pass_on=not driver.is_cancelled)
+        if driver.is_cancelled:  # other callbacks see the last real outputs
+            internals.log_skips(trainer, driver.n_skipped, self._show_skipped)
+        elif outputs:
+            self._last_outputs = outputs
+        return self._last_outputs if driver.is_cancelled else outputs
+
+    def training_step(self, run: Run, *arguments: Any) -> Any:
+        output = self._driver.attempt(partial(run, *arguments))
+        self._loss = internals.named_values(output, {}).get("loss")
+        if self._loss is None:
+            self._driver.check(None)
+        return torch.zeros((), requires_grad=True) if self._driver.is_cancelled else output
+
+    def backward(self, run: Run, *arguments: Any, **options: Any) -> Any:
+        self._driver.core.before_gradients()  # Lightning has only now cleared the last step's
+        result = self._driver.attempt(partial(run, *arguments, **options))
+        self._driver.check(self._loss)
+        return result
+
+    def optimizer_step(self, run: Run, optimizer: Any, closure: Run, *rest: Any, **options: Any) -> Any:
+        def checked_closure() -> Any:
+            loss = closure()
+            if not self._driver.before_step():
+                raise _NothingToStepOn
+            return loss
+
+        with suppress(_NothingToStepOn):
+            result = run(optimizer, checked_closure, *rest, **options)
+            self._driver.core.after_step()
+            return result
+
+    def validation_step(self, run: Run, batch: Any, *rest: Any) -> Any:
+        trainer, logs = self._trainer, internals.Logs(self._trainer)
+        again = internals.replay_of(trainer, "validation_step", rest)
+        try:
+            work, values = (
+                partial(run, batch, *rest),
+                lambda output: internals.named_values(output, logs.values()),
+            )
+            return self._driver.validate(batch, work, values, again, trainer.val_dataloaders)
+        finally:
+            logs.close(pass_on=True)

@@ -1,0 +1,92 @@
+"""Every private name and habit of Lightning's that fastnan leans on. Its tests fail when one moves."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastnan.guard.support import refuse
+from fastnan.tensors.patching import shadow, shadowed, wrap
+
+# The two packages hold the same code, and each takes only callbacks of its own.
+CALLBACK_BASES = [
+    import_module(module).Callback
+    for module in ("lightning.pytorch", "pytorch_lightning")
+    if find_spec(module.partition(".")[0])
+] or [import_module("lightning.pytorch").Callback]
+
+
+def require_automatic(module: Any) -> None:
+    """Refuse a module that runs the loop's work itself."""
+    if not module.automatic_optimization:
+        refuse("manual optimization", "Lightning gives no way to cancel a step that the module takes itself")
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        refuse("a training_step that takes dataloader_iter", "the guard would never see the batch")
+
+
+def wrap_batches(
+    trainer: Any, around: Callable[[Callable[[], Any], int, list[Any]], Any]
+) -> Callable[[], None]:
+    """Run each batch as `around(run, number, arguments of training_step)`, which gives its outputs."""
+
+    def run_batch(run: Callable[..., Any], optimizer: Any, number: int, arguments: Mapping[str, Any]) -> Any:
+        return around(partial(run, optimizer, number, arguments), number, list(arguments.values()))
+
+    return wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "run", run_batch)
+
+
+class Logs:
+    """What the module logs during one batch, held back until the batch is known to be sound."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._results, self._calls = trainer._results, list[tuple[tuple[Any, ...], dict[str, Any]]]()
+        self._undo = shadow(self._results, "log", self._hold)
+
+    def values(self) -> dict[str, Any]:
+        """The values, by name."""
+        return {name: value for (_, name, value), _ in self._calls}
+
+    def close(self, pass_on: bool) -> None:
+        """Stop holding them back, and log them or drop them."""
+        self._undo()
+        for arguments, options in self._calls if pass_on else ():
+            self._results.log(*arguments, **options)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _hold(self, *arguments: Any, **options: Any) -> None:
+        self._calls.append((arguments, options))
+
+
+def named_values(output: Any, logged: Mapping[str, Any]) -> dict[str, Any]:
+    """What a step logged, and the loss that it returned."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return {**logged, "loss": loss} if isinstance(loss, Tensor) and loss.numel() == 1 else dict(logged)
+
+
+def replay_of(trainer: Any, hook: str, rest: Sequence[Any]) -> Callable[[Any, Any], dict[str, Any]]:
+    """A step that runs one of the module's hooks in the fit's precision, and logs nothing."""
+
+    def step(module: Any, batch: Any) -> dict[str, Any]:
+        logged: dict[str, Any] = {}
+
+        def log(name: str, value: Any, *arguments: Any, **options: Any) -> None:
+            logged[name] = value
+
+        with shadowed(module, "log", log), trainer.precision_plugin.forward_context():
+            return named_values(getattr(module, hook)(batch, *rest), logged)
+
+    return step
+
+
+def log_skips(trainer: Any, count: int, in_progress_bar: bool) -> None:
+    """Give the count to the trainer's loggers and callbacks."""
+    trainer.callback_metrics["skipped_batches"] = torch.tensor(float(count))
+    if in_progress_bar:
+        trainer.progress_bar_metrics["skipped_batches"] = count
+    for logger in trainer.loggers:
+        logger.log_metrics({"skipped_batches": count}, step=trainer.global_step)
