@@ -1,15 +1,20 @@
 """From parsed cells to the findings that the user wants to hear of, each with its place and its fix."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnan_lint.analysis.hazard import Hazard
+from fastnan_lint.analysis.values.evidence import ELSEWHERE
 from fastnan_lint.checking.dispatch import Checker
 from fastnan_lint.checking.selection import Selection
+from fastnan_lint.checking.wording import what_goes_wrong
 from fastnan_lint.findings import Finding, Replacement, Signature
 from fastnan_lint.rules import RULES
 from fastnan_lint.rules.fixing.fix import Fix
 from fastnan_lint.rules.fixing.import_order import ImportOrder
+from fastnan_lint.rules.fixing.site import Site
+from fastnan_lint.sources.outline import Home
 from fastnan_lint.sources.parsed_cell import ParsedCell
 from fastnan_lint.sources.positions import Span
 from fastnan_lint.sources.suppression import Directive, silenced_by
@@ -27,12 +32,12 @@ class Located(NamedTuple):
 class CheckedCells:
     """The cells of one script or notebook so far."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, home: Home | None) -> None:
         self.held_back = 0  # findings that only their confidence keeps from being reported
         self.hidden = 0  # findings that only the baseline keeps from being reported
         self.recognised: list[tuple[Signature, Signature]] = []  # entries that still hold, and as what
         self._selection = selection
-        self._checker = Checker()
+        self._checker = Checker(home)
         self._cells: list[ParsedCell] = []
         self._imports = ImportOrder()
         self._file_directives: list[Directive] = []
@@ -63,15 +68,16 @@ class CheckedCells:
         hazard, cell, span = located.hazard, located.cell, located.span
         start, evidence = cell.place(span.start), self._evidence(hazard)
         edits = sorted(filter(None, (*located.fix.edits, located.fix.new_import))) if located.fix else []
+        advice = located.fix.remedy if located.fix else hazard.advice
         return Finding(
             path=path,
             start=start,
             end=cell.place(span.end),
             code=hazard.code,
             confidence=hazard.confidence,
-            message=f"{hazard.what}{f' ({evidence})' if evidence else ''}; {hazard.advice}",
+            message=f"{what_goes_wrong(hazard)}{f' ({evidence})' if evidence else ''}; {advice}",
             evidence=evidence,
-            advice=hazard.advice,
+            advice=advice,
             fixable=located.fix.safety if located.fix else None,
             source_line=cell.lines.text(start.line),
             edits=tuple(Replacement(cell.place(at), cell.place(end), text) for at, end, text in edits),
@@ -105,7 +111,7 @@ class CheckedCells:
 
     def _is_sure_enough(self, hazard: Hazard) -> bool:
         # Whoever selects a strict rule by its full code wants to hear from it.
-        asked_for = RULES[hazard.code].strict_only and hazard.code in self._selection.named
+        asked_for = RULES[hazard.code].strict_when_named and hazard.code in self._selection.named
         return asked_for or hazard.confidence >= self._selection.confidence
 
     def _is_silenced(self, hazard: Hazard) -> bool:
@@ -117,13 +123,20 @@ class CheckedCells:
         return silenced_by(self._file_directives, hazard.code) or nearby
 
     def _fix(self, hazard: Hazard, cell: ParsedCell) -> Fix | None:
-        from fastnan_lint.rules.fixing.registry import propose_fix  # a clean run needs no fixes
-
-        return propose_fix(hazard, cell, self._imports)
+        fixers = RULES[hazard.code].fixers
+        if not fixers or hazard.step.call is not None:  # an imported function is not this file's to change
+            return None
+        # What the faulty code itself uses is there by the time it runs.
+        missing = self._imports.missing_at(hazard.node, cell) - set(
+            re.findall(r"\w+", cell.code(hazard.node))
+        )
+        return next(filter(None, (fixer(Site(hazard, cell, missing)) for fixer in fixers)), None)
 
     def _evidence(self, hazard: Hazard) -> str:
         if hazard.evidence is None:
             return ""
+        if hazard.evidence.module_index == ELSEWHERE:
+            return f"{hazard.evidence.cause} in an imported file"
         cell = self._cells[hazard.evidence.module_index]
         line = cell.place(cell.span(hazard.evidence.node).start).line
         where = f"line {line}" if cell.number is None else f"cell {cell.number}, line {line}"

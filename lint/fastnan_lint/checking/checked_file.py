@@ -12,6 +12,7 @@ from fastnan_lint.sources.document import CellNumber, Document
 from fastnan_lint.sources.files import may_be_notebook
 from fastnan_lint.sources.limits import check_nesting
 from fastnan_lint.sources.lines import Lines
+from fastnan_lint.sources.outline import Home
 from fastnan_lint.sources.parsed_cell import ParsedCell
 from fastnan_lint.sources.parsing import check_syntax
 from fastnan_lint.sources.script import Script
@@ -29,12 +30,12 @@ def _read_document(name: str, data: bytes) -> Document:
 class CheckedFile:
     """Raises `SourceError` if `data` cannot be read at all. A cell that fails only adds to `problems`."""
 
-    def __init__(self, name: str, data: bytes, selection: Selection) -> None:
-        self.name, self.data, self.selection = name, data, selection
+    def __init__(self, name: str, data: bytes, selection: Selection, home: Home | None = None) -> None:
+        self.name, self.data, self.selection, self.home = name, data, selection, home
         self.document = _read_document(name, data)
         self.problems: list[Problem] = []
         self._suppressions: dict[CellNumber, Suppressions] = {}  # of the cells that parse
-        self._checked = CheckedCells(selection)
+        self._checked = CheckedCells(selection, home)
         self.located = self._checked.extend(list(self._parse_cells()))
         for suppressions in self._suppressions.values() if self.problems else ():
             if silenced_by(suppressions.file_directives(), "error"):  # as only a bare `ignore-file` does

@@ -1,76 +1,126 @@
-"""Parsed source in, hazards out."""
+"""Parsed source in, hazards out: each rule gets the steps that it watches."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import libcst
 
-from fastnan_lint.analysis.hazard import Hazard, Operation
-from fastnan_lint.analysis.interpreter.program import Program, Trace
+from fastnan_lint.analysis.hazard import Hazard
+from fastnan_lint.analysis.interpreter.program import Program
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.domains import PARTIAL
+from fastnan_lint.analysis.queries.exponentials import GROWING
+from fastnan_lint.analysis.values.evidence import ELSEWHERE
 from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.checking.screening import may_hold_finding
 from fastnan_lint.findings import Confidence
-from fastnan_lint.rules import BY_PRECEDENCE, Rule
+from fastnan_lint.rules import RULES, Rule
 from fastnan_lint.rules.rule import Fault
+from fastnan_lint.sources.outline import Home
 
 __all__ = ["Checker", "may_hold_finding"]
 
-_WATCHED = frozenset(name for rule in BY_PRECEDENCE for name in rule.operations)
+_CAN_FAIL = PARTIAL | GROWING
+_WATCHERS: dict[str, list[Rule]] = defaultdict(list)
+for _rule in RULES.values():
+    for _name in _rule.operations:
+        _WATCHERS[_name].append(_rule)
+
+
+class _Found(NamedTuple):
+    rule: Rule
+    fault: Fault
+    step: Step
 
 
 class Checker:
     """Checks a script, or a notebook's code cells, which share one namespace."""
 
-    def __init__(self) -> None:
-        self._program = Program(_WATCHED)
+    def __init__(self, home: Home | None = None) -> None:
+        self._program = Program(frozenset(_WATCHERS), home)
 
     def check(self, modules: Sequence[libcst.Module]) -> list[Hazard]:
         """Return the hazards, of any confidence, that `modules` add to the earlier ones."""
-        trace = self._program.extend(modules)
-        operation_at = partial(_operation_at, trace)
+        every = list(_faults(self._program.extend(modules)))
+        found = list(_one_for_each_fault(every))
+        sure = {id(step.node) for _, fault, step in every if fault.confidence > Confidence.LOW}
+        # A cure here also serves a later step that fails for the same reason, but never an earlier one.
+        before, after = ({id(entry.step.node) for entry in entries} - sure for entries in (every, found))
         return [
             Hazard(
                 code=rule.code,
-                confidence=Confidence.LOW if rule.strict_only or fault.strict else Confidence.MEDIUM,
-                node=step.node,
-                statement=step.context.statement,
-                module_index=step.context.module_index,
+                confidence=fault.confidence,
+                step=fault.at or step,
                 what=fault.what,
+                operand=step.operand_nodes[fault.position]
+                if fault.position < len(step.operand_nodes)
+                else None,
                 advice=fault.advice,
                 evidence=fault.evidence,
-                names=step.context.scope.names,
-                operation_at=operation_at,
+                stands_alone=before.isdisjoint(_feeding(step)) and after.isdisjoint(_fed_by(step)),
             )
-            for rule, fault, step in _faults(trace)
+            for rule, fault, step in found
         ]
 
 
-def _faults(trace: Trace) -> Iterator[tuple[Rule, Fault, Step]]:
-    """Yield one fault for each fault. Strict ones come last, so --strict only ever adds findings."""
-    steps_named = defaultdict(list)
-    for step in trace.watched:
-        steps_named[step.name].append(step)
-    found = [
-        (rule, fault, step)
-        for rule in BY_PRECEDENCE
-        for name in sorted(rule.operations)
-        for step in steps_named[name]
-        if (fault := rule.check(step)) is not None
-    ]
+def _faults(steps: Sequence[tuple[Step, Confidence]]) -> Iterator[_Found]:
+    for step, most in steps:
+        for rule in _WATCHERS[step.name]:
+            fault = rule.check(step)
+            if fault is not None and _is_this_files(fault, step):
+                confidence = Confidence.LOW if rule.strict_only else min(fault.confidence, most)
+                yield _Found(rule, fault._replace(confidence=confidence), step)
+
+
+def _is_this_files(fault: Fault, step: Step) -> bool:
+    """A fault in an imported function is the caller's if it lies in what was passed."""
+    if (fault.at or step).context.module_index != ELSEWHERE:
+        return True
+    is_passed = fault.evidence is not None and fault.evidence.module_index != ELSEWHERE
+    return is_passed and (fault.at or step).call is not None
+
+
+def _one_for_each_fault(found: list[_Found]) -> Iterator[_Found]:
+    """Those of low confidence come last, so that --strict only ever adds findings."""
+
+    def precedence(entry: _Found) -> tuple[object, ...]:
+        rule, fault, step = entry
+        chance = fault.evidence.origin.chance if fault.evidence else 0
+        # The rest settles ties between the runs of one function, whichever of them came first.
+        wording = step.name, fault.what, fault.evidence.cause if fault.evidence else ""
+        return (
+            fault.confidence is Confidence.LOW,
+            rule.generality,
+            rule.code,
+            -fault.confidence,
+            -chance,
+            wording,
+        )
+
     claimed: set[object] = set()
-    for rule, fault, step in sorted(found, key=lambda entry: entry[0].strict_only or entry[1].strict):
+    for entry in sorted(found, key=precedence):
+        _, fault, step = entry
         at = fault.at or step
+        at = at.call or at
         # Two operations of one statement that fail for one reason, as in `x / n + y / n`, are one fault.
         reason = fault.evidence and (id(at.context.statement), id(fault.evidence.node))
-        claims = {id(step.node), id(at.node), reason or id(at.node)}
+        claims = {id((step.call or step).node), id(at.node), reason or id(at.node)}
         if claimed.isdisjoint(claims):
-            yield rule, fault, at
+            yield entry
         claimed |= claims | {id(covered.node) for covered in fault.covers}
 
 
-def _operation_at(trace: Trace, node: libcst.CSTNode) -> Operation | None:
-    step = trace.by_node.get(id(node))
-    return Operation(step.name, tuple(step.operand_nodes), step.library, step.in_place) if step else None
+def _feeding(step: Step) -> Iterator[int]:
+    for operand in step.args[:2]:
+        for value in relations.ancestry(operand):
+            if value.step is not None and value.step.node is not step.node and value.step.name in _CAN_FAIL:
+                yield id(value.step.node)
+
+
+def _fed_by(step: Step) -> Iterator[int]:
+    for _, user in relations.downstream(step, relations.is_elementwise):
+        if user.name in PARTIAL and user.node is not step.node:
+            yield id(user.node)

@@ -1,17 +1,14 @@
 """Recognising the findings of a baseline again, after their code has moved or been reformatted."""
 
-import ast
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import lru_cache
 
 import libcst as cst
 
 from fastnan_lint.analysis.hazard import Hazard
 from fastnan_lint.findings import Signature
+from fastnan_lint.sources.canonical import canonical_code
 from fastnan_lint.sources.parsed_cell import ParsedCell
 
 # What must agree besides the rule and the expression, the closest match first: so a statement may move to
@@ -19,17 +16,8 @@ from fastnan_lint.sources.parsed_cell import ParsedCell
 _AGREEMENTS = (("scope", "statement"), ("statement",), ("scope",))
 
 
-@lru_cache(maxsize=4096)
 def _canonical(code: str) -> str:
-    """Return an expression or a simple statement without the choices that a formatter makes."""
-    for text in (f"({code}\n)", code):
-        with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text)
-            for node in ast.walk(tree):
-                if isinstance(node, ast.Constant):
-                    node.kind = None  # the `u` of `u"text"`
-            return ast.unparse(tree)
-    return "".join(code.split())  # newer than the running Python, or too deep for it
+    return canonical_code(code) or "".join(code.split())
 
 
 def signature(hazard: Hazard, cell: ParsedCell) -> Signature:

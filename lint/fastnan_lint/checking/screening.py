@@ -2,10 +2,8 @@
 
 import re
 
-from fastnan_lint.analysis.operations.spellings import ALIASES, LAYERS
-from fastnan_lint.analysis.queries.domains import PARTIAL
-from fastnan_lint.analysis.queries.exponentials import GROWING
-from fastnan_lint.analysis.values.precision import DTYPES
+from fastnan_lint.analysis.operations.spellings import words_for
+from fastnan_lint.rules import RULES
 
 _STRING = r"""
     {0}{0}{0} (?: [^{0}\\]++ | \\. | {0}(?!{0}{0}) )*+ {0}{0}{0}
@@ -15,29 +13,27 @@ _PROSE = re.compile(
     rf"\#[^\r\n]* | {_STRING.format(chr(34))} | {_STRING.format(chr(39))}", re.VERBOSE | re.DOTALL
 )
 _NAMING = re.compile(r"\W*(nan|inf|infinity|float16|half|.*HalfTensor)\W*", re.IGNORECASE)
+_OPERATORS = {
+    "div": r'/(?<!//)(?!/|\s*"")',  # and no path
+    "pow": r"\*\*(?<![(,{]\*\*)(?<!, \*\*)(?!\s*\d+(?![\w.])|kwargs\b)",  # unless by a whole number
+    **dict.fromkeys(["add", "sub", "neg", "mul", "matmul"], r"[-+*@]"),
+    **dict.fromkeys(["floor_divide", "remainder"], r"//|%"),
+    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"], r"[=!]=|[<>&|~]"),
+    **dict.fromkeys(["index", "setitem", "masked_fill"], r"\["),
+}
+_WATCHED = {name for rule in RULES.values() if rule.needs is None for name in rule.operations}
 # Every finding needs one of these in the code. Separate searches are faster than one with alternatives.
 _SIGNS = [
     re.compile(pattern)
     for pattern in (
-        r'/(?<!//)(?!/|\s*"")',  # a division, and no path
-        r"\*\*(?<![(,{]\*\*)(?<!, \*\*)(?!\s*\d+(?![\w.])|kwargs\b)",  # a power, unless by a whole number
-        r"\d(?:\d{4}|[eE]\+?\d|_\d{3}|\s*\*\*)",  # a number that may not fit in float16
-        r"Norm\w*\s*\(",  # a layer that may get its eps by position
+        *sorted({_OPERATORS[name] for name in _WATCHED if name in _OPERATORS}),
+        *(rule.needs for rule in RULES.values() if rule.needs is not None),
     )
 ]
 _WORD = re.compile(r"\w+")
-_OPERATIONS = (
-    PARTIAL | GROWING | {"std", "var", "mean", "median", "mse_loss", "isnan", "isfinite", "detect_anomaly"}
-)
-_RISKY_WORDS = frozenset(
-    word.lower()
-    for word in (
-        *_OPERATIONS,
-        *(alias for alias, name in (ALIASES | LAYERS).items() if name in _OPERATIONS),
-        *(spelling for spelling, dtype in DTYPES.items() if dtype == "float16"),
-        *("addcdiv", "std_mean", "var_mean", "eps", "nan", "inf", "infty", "infinity", "ninf", "pinf"),
-    )
-)
+# An imported function can fail on what these make, though the file itself holds nothing that can.
+_PASSED_ON = {"softmax", "sigmoid", "relu", "sum", "norm", "std", "cosine_similarity"}
+_RISKY_WORDS = frozenset(word for name in _WATCHED | _PASSED_ON for word in words_for(name))
 
 
 def may_hold_finding(text: str) -> bool:
@@ -45,7 +41,7 @@ def may_hold_finding(text: str) -> bool:
     code = _PROSE.sub(_without_prose, text)
     if any(sign.search(code) for sign in _SIGNS):
         return True
-    return any(word.removesuffix("_") in _RISKY_WORDS for word in set(_WORD.findall(code.lower())))
+    return any(word.removesuffix("_") in _RISKY_WORDS for word in set(_WORD.findall(code)))
 
 
 def _without_prose(match: re.Match[str]) -> str:

@@ -5,15 +5,16 @@ from fastnan_lint.checking.selection import Selection
 from fastnan_lint.findings import Finding
 from fastnan_lint.sources.limits import check_code_size, check_nesting
 from fastnan_lint.sources.magics import mask_magics
+from fastnan_lint.sources.outline import Home
 from fastnan_lint.sources.parsed_cell import ParsedCell
 
 
 class Session:
     """Keeps what the earlier cells defined, so that a cell costs the same however many came before."""
 
-    def __init__(self, name: str, selection: Selection) -> None:
+    def __init__(self, name: str, selection: Selection, home: Home | None = None) -> None:
         self._name = name
-        self._checked = CheckedCells(selection)
+        self._checked = CheckedCells(selection, home)
 
     def check(self, number: int, source: str) -> list[Finding]:
         """Return the findings that the cell adds. An unreadable one raises `SourceError`, and is forgotten.

@@ -9,6 +9,7 @@ from fastnan_lint.checking.rewriting import add_ignores, apply_fixes
 from fastnan_lint.checking.selection import Selection
 from fastnan_lint.cli.deep_stack import memory_remark
 from fastnan_lint.findings import Finding, Problem, Signature, SourceError
+from fastnan_lint.project.modules import FileHome
 from fastnan_lint.sources.files import Stamp, read_file
 
 Action = Literal["check", "fix", "diff", "add-ignores"]
@@ -65,7 +66,7 @@ def run_job(job: Job) -> Outcome:
     outcome = Outcome(job.path, job.name)
     try:
         data, stamp = read_file(job.path) if job.data is None else (job.data, None)
-        checked = CheckedFile(job.name, data, job.selection)
+        checked = CheckedFile(job.name, data, job.selection, FileHome(job.path))
         outcome.problems += checked.problems
         outcome.findings += checked.findings()
         outcome.warnings += checked.warnings()

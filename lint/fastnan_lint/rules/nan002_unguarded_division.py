@@ -1,12 +1,10 @@
 from fastnan_lint.analysis.queries.domains import DIVISIONS, unhandled_breach
 from fastnan_lint.analysis.values.value import Step
-from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.fixing import cures
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 
 @rule(
-    Code.UNGUARDED_DIVISION,
-    "unguarded-division",
     DIVISIONS,
     summary="Division by a value that can be 0",
     explanation="""
@@ -26,6 +24,8 @@ from fastnan_lint.rules.rule import Fault, fault_from, rule
 
         result = masked_mean(torch.tensor([1.0, 2.0], requires_grad=True), torch.zeros(2))
     """,
+    fixers=[cures.keep_in_domain],
+    generality=7,
 )
 def unguarded_division(step: Step) -> Fault | None:
     breach = unhandled_breach(step)

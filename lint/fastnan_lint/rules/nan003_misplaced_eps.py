@@ -1,15 +1,15 @@
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import LOW, MEDIUM, confidence_in
 from fastnan_lint.analysis.queries.domains import DIVISIONS, LOGS, ROOTS, Breach, unhandled_breach
+from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.value import Source, Step, Value
-from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.fixing import cures
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 _ROUNDING = frozenset({"floor", "ceil", "trunc", "round"})  # an eps before these settles ties
 
 
 @rule(
-    Code.MISPLACED_EPS,
-    "misplaced-eps",
     LOGS | DIVISIONS | ROOTS,
     summary="An eps that does not guard the operation beside it",
     explanation="""
@@ -29,6 +29,8 @@ _ROUNDING = frozenset({"floor", "ceil", "trunc", "round"})  # an eps before thes
 
         result = shares(torch.tensor([0.0, 0.0], requires_grad=True))
     """,
+    fixers=[cures.keep_in_domain],
+    generality=3,
 )
 def misplaced_eps(step: Step) -> Fault | None:
     breach = unhandled_breach(step)
@@ -44,9 +46,12 @@ def misplaced_eps(step: Step) -> Fault | None:
     fault = fault_from(breach, step, action, advice)
     # Optimizers add their eps after a square root on purpose, so there the eps is no evidence.
     # Nor is it against a setting, which the eps is unlikely to be meant for.
-    is_trusted = step.name in ROOTS or breach.operand.source is not Source.DATA
-    strict = fault.strict and (is_trusted or not relations.on_arrays(step))
-    return fault._replace(what=f"the eps {found} does not guard the {fault.what}", strict=strict)
+    is_trusted = (step.name in ROOTS and breach.evidence is None) or breach.operand.source is not Source.DATA
+    confidence = fault.confidence
+    if not is_trusted and relations.on_arrays(step) and not (breach.doubtful and breach.evidence):
+        expected = confidence_in(step.evidence(Origin.EXPECTED), step, in_gradient=breach.in_gradient)
+        confidence = expected if confidence > LOW else min(expected, MEDIUM)
+    return fault._replace(what=f"the eps {found} does not guard the {fault.what}", confidence=confidence)
 
 
 def _stray_eps(step: Step, breach: Breach) -> str | None:

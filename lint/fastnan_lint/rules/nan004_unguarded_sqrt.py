@@ -1,12 +1,11 @@
+from fastnan_lint.analysis.operations.arithmetic import is_square
 from fastnan_lint.analysis.queries.domains import ROOTS, exponent_of, unhandled_breach
 from fastnan_lint.analysis.values.value import Step
-from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.fixing import cures
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 
 @rule(
-    Code.UNGUARDED_SQRT,
-    "unguarded-sqrt",
     ROOTS | {"hypot"},
     summary="Square root of a value that can be negative, or 0 under a gradient",
     explanation="""
@@ -16,16 +15,18 @@ from fastnan_lint.rules.rule import Fault, fault_from, rule
     """,
     bad="""
         def distance(a, b):
-            return (a - b).pow(2).sum().sqrt()
+            return (a - b).pow(2).sum(-1).sqrt()
 
         result = distance(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
     """,
     good="""
         def distance(a, b):
-            return torch.linalg.vector_norm(a - b)
+            return torch.linalg.vector_norm(a - b, dim=-1)
 
         result = distance(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
     """,
+    fixers=[cures.keep_in_domain],
+    generality=5,
 )
 def unguarded_sqrt(step: Step) -> Fault | None:
     exponent = 0.5 if step.name == "hypot" else exponent_of(step)
@@ -34,7 +35,7 @@ def unguarded_sqrt(step: Step) -> Fault | None:
         return None
     if step.name == "hypot":
         return fault_from(breach, step, "hypot of", "use torch.linalg.vector_norm")
-    if breach.in_gradient and breach.evidence and breach.evidence.cause == "a sum of squares":
+    if breach.in_gradient and (total := breach.operand.made_by("sum")) and is_square(total.args[0]):
         advice = "use torch.linalg.vector_norm, or add an eps inside the root"
     else:
         advice = "clamp it to a small positive minimum"

@@ -1,8 +1,15 @@
+import re
+from dataclasses import dataclass
+
+import libcst as cst
+
 from fastnan_lint.analysis.queries import relations
-from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow, formula_around
+from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM, confidence_in
+from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow, formula_around, learned_exponent
+from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.value import Source, Step
-from fastnan_lint.analysis.wording import operand_text
-from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.fixing.fix import Fix
+from fastnan_lint.rules.fixing.site import Applied, Site, has_no_effect, number, operands
 from fastnan_lint.rules.rule import Fault, rule
 
 _STABLE_FORMS = {  # in torch, and in NumPy
@@ -15,15 +22,198 @@ _STABLE_FORMS = {  # in torch, and in NumPy
 }
 
 
+_SUM_PARAMETERS = {"dim": "dim", "axis": "dim", "keepdim": "keepdim", "keepdims": "keepdim"}
+
+
+@dataclass(frozen=True)
+class _SumOfExp:
+    exp: Applied
+    dim: cst.Arg | None
+    keepdim: cst.Arg | None
+
+
+def _to_softplus(site: Site) -> Fix | None:
+    """`log(1 + exp(x))` and `log1p(exp(x))`."""
+    log = site.unary(site.node, "log", "log1p")
+    if not log:
+        return None
+    exp = _exp(site, log.operand) if log.name == "log1p" else _one_plus_exp(site, log.operand)
+    if not exp or exp.library != log.library:
+        return None
+    x, spell = site.argument(exp.operand), site.namespace.spell
+    if exp.library == "numpy":
+        return site.replace(
+            site.node, f"{spell('numpy.logaddexp')}(0, {x})", "safe", "use np.logaddexp(0, x)"
+        )
+    return site.replace(site.node, f"{spell('torch.nn.functional.softplus')}({x})", "safe", "use softplus")
+
+
+def _to_logaddexp(site: Site) -> Fix | None:
+    """`log(exp(a) + exp(b))`."""
+    log = site.unary(site.node, "log")
+    if not log or not (terms := operands(log.operand, cst.Add)):
+        return None
+    first, second = (_exp(site, term) for term in terms)
+    if not first or not second or not first.library == second.library == log.library:
+        return None
+    return site.replace(
+        site.node, _call(site, first, "logaddexp", site.argument(second.operand)), "safe", "use logaddexp"
+    )
+
+
+def _to_logsumexp(site: Site) -> Fix | None:
+    """`log(sum(exp(x), dim, keepdim))`."""
+    log = site.unary(site.node, "log")
+    total = _sum_of_exp(site, log.operand) if log else None
+    if not log or not total or total.exp.library != log.library:
+        return None
+    if log.library == "numpy":
+        code = _numpy_logsumexp(site, total)
+    elif total.dim is None:
+        if total.keepdim:
+            return None
+        code = f"{site.primary(total.exp.operand)}.flatten().logsumexp(0)"
+    elif _may_be_assigned(site, total.dim.value, "None"):  # which `sum` takes, but not `logsumexp`
+        return None
+    else:
+        options = sorted(filter(None, (total.dim, total.keepdim)), key=site.cell.span)
+        code = _call(site, total.exp, "logsumexp", *(_argument(site, option) for option in options))
+    return site.replace(
+        site.node, code, "safe", "use np.logaddexp.reduce" if log.library == "numpy" else "use logsumexp"
+    )
+
+
+def _to_softmax(site: Site) -> Fix | None:
+    """`exp(x) / sum(exp(x), dim, keepdim=True)`."""
+    quotient = operands(site.node, cst.Divide)
+    if not quotient:
+        return None
+    exp, total = _exp(site, quotient[0]), _sum_of_exp(site, quotient[1])
+    if not exp or not total or not _same(site, exp, total.exp):
+        return None
+    x = site.primary(exp.operand)
+    if exp.library == "numpy":
+        code = f"{site.namespace.spell('numpy.exp')}({x} - {_numpy_logsumexp(site, total)})"
+    elif total.dim is None:
+        code = f"{x}.flatten().softmax(0).view_as({site.argument(exp.operand)})"
+    elif _is_one_dimension(site, total.dim.value) and _lines_up(site, total.dim, total.keepdim):
+        code = _call(site, exp, "softmax", f"dim={site.argument(total.dim.value)}")
+    else:
+        return None
+    return site.replace(
+        site.node,
+        code,
+        "safe",
+        "subtract np.logaddexp.reduce(x) first" if exp.library == "numpy" else "use softmax",
+    )
+
+
+def _to_sigmoid(site: Site) -> Fix | None:
+    """`c / (1 + exp(-x))` and `exp(x) / (1 + exp(x))`."""
+    quotient = operands(site.node, cst.Divide)
+    exp = _one_plus_exp(site, quotient[1]) if quotient else None
+    if not quotient or not exp or exp.library != "torch":  # NumPy has no sigmoid
+        return None
+    x = site.negated(exp.operand)
+    factor = "" if number(quotient[0]) == 1 else f"{site.code(quotient[0])} * "
+    if upper := _exp(site, quotient[0]):
+        if not _same(site, upper, exp):
+            return None
+        x, factor = site.argument(exp.operand), ""
+    if function := site.namespace.existing("torch.sigmoid"):
+        code = f"{function}({x})"
+    else:
+        code = f"{x if re.fullmatch(r'[A-Za-z_][A-Za-z0-9_.]*', x) else f'({x})'}.sigmoid()"
+    return site.replace(site.node, factor + code, "safe", "use sigmoid")
+
+
+def _exp(site: Site, node: cst.CSTNode) -> Applied | None:
+    exp = site.unary(node, "exp")
+    return exp if exp and exp.library != "math" else None  # `math` has no stable forms to offer
+
+
+def _one_plus_exp(site: Site, node: cst.CSTNode) -> Applied | None:
+    if terms := operands(node, cst.Add):
+        for one, other in (terms, terms[::-1]):
+            if number(one) == 1:
+                return _exp(site, other)
+    return None
+
+
+def _sum_of_exp(site: Site, node: cst.CSTNode) -> _SumOfExp | None:
+    total = site.applied(node, "sum")
+    exp = _exp(site, total.operand) if total else None
+    if not total or not exp or (total.module and total.library != exp.library):
+        return None
+    by_position = ["dim", "keepdim"] if exp.library == "torch" else ["dim"]  # NumPy's second is the dtype
+    given = {}
+    for index, option in enumerate(total.options):
+        if option.keyword and option.keyword.value in _SUM_PARAMETERS:
+            given[_SUM_PARAMETERS[option.keyword.value]] = option
+        elif not option.keyword and index < len(by_position):
+            given[by_position[index]] = option
+        else:
+            return None
+    return _SumOfExp(exp, given.get("dim"), given.get("keepdim"))
+
+
+def _same(site: Site, first: Applied, second: Applied) -> bool:
+    """Tell whether two exps are sure to be equal, so that one will do for both."""
+    texts = {"".join(site.argument(exp.operand).split()) for exp in (first, second)}
+    is_plain = has_no_effect(first.operand) and first.library == second.library
+    has_strings = any(quote in text for text in texts for quote in "'\"")  # whose spaces count
+    return is_plain and (first.operand.deep_equals(second.operand) if has_strings else len(texts) == 1)
+
+
+def _call(site: Site, like: Applied, name: str, *options: str) -> str:
+    """Write `name(like.operand, *options)`: as a method if `like` is one, or if that saves an import."""
+    dotted = f"{like.library}.{name}"
+    if like.library == "torch" and not (like.module and site.namespace.existing(dotted)):
+        return f"{site.primary(like.operand)}.{name}({', '.join(options)})"
+    return f"{site.namespace.spell(dotted)}({', '.join([site.argument(like.operand), *options])})"
+
+
+def _numpy_logsumexp(site: Site, total: _SumOfExp) -> str:
+    # The default axis of `reduce` is 0, where that of `sum` is None.
+    options = [f"axis={site.argument(total.dim.value) if total.dim else None}"]
+    if total.keepdim:
+        options.append(f"keepdims={site.argument(total.keepdim.value)}")
+    return _call(site, total.exp, "logaddexp.reduce", *options)
+
+
+def _argument(site: Site, argument: cst.Arg) -> str:
+    return (f"{argument.keyword.value}=" if argument.keyword else "") + site.argument(argument.value)
+
+
+def _lines_up(site: Site, dim: cst.Arg, keepdim: cst.Arg | None) -> bool:
+    """Tell whether a sum broadcasts back along the dimension that it removed."""
+    return number(dim.value) == 0 or (keepdim is not None and site.code(keepdim.value) == "True")
+
+
+def _is_one_dimension(site: Site, node: cst.BaseExpression) -> bool:
+    """`sum` takes None and tuples too, which `softmax` does not."""
+    if number(node) is not None:
+        return True
+    is_named_so = re.fullmatch(r"[\w.]*(?:dim|axis)", site.code(node))
+    return bool(is_named_so) and not _may_be_assigned(site, node, r"None|[(\[]|tuple|list")
+
+
+def _may_be_assigned(site: Site, node: cst.BaseExpression, pattern: str) -> bool:
+    """Tell whether `node` is such a value, or ends in a name that is given one anywhere in the source."""
+    code = site.argument(node)
+    name = re.escape(code.rpartition(".")[2])
+    assignment = rf"\b{name}\s*(?::[^=\n]*)?=\s*(?:{pattern})"
+    return number(node) is None and bool(re.match(pattern, code) or site.cell.mentions(assignment))
+
+
 @rule(
-    Code.UNSTABLE_EXP,
-    "unstable-exp",
     GROWING,
     summary="An exp that can overflow, as in a hand-written softmax",
     explanation="""
         In float32 exp is inf past 88. A hand-written softmax, logsumexp, softplus or sigmoid then gives NaN
-        or inf where the true answer is small, and torch has a stable form of each. Any other exp of an
-        unbounded value is reported with --strict.
+        or inf where the true answer is small, and torch has a stable form of each. A layer's output, as
+        in a log-variance, and the log-ratio of two policies can grow that far too. Any other exp of an
+        unbounded value is of low confidence.
     """,
     bad="""
         def softplus(x):
@@ -37,6 +227,8 @@ _STABLE_FORMS = {  # in torch, and in NumPy
 
         result = softplus(torch.tensor([100.0], requires_grad=True))
     """,
+    fixers=[_to_softplus, _to_logaddexp, _to_logsumexp, _to_softmax, _to_sigmoid],
+    generality=2,
 )
 def unstable_exp(step: Step) -> Fault | None:
     if not can_overflow(step) or step.context.errors_expected or relations.is_patched(step):
@@ -44,21 +236,34 @@ def unstable_exp(step: Step) -> Fault | None:
     selection = relations.selecting_mask(step)
     if selection is not None and relations.tests_operand(selection[1], step.args[0]):
         return None  # the large elements are dropped, and another rule looks after their gradient
-    operand = operand_text(step)
     formula = formula_around(step)
     if formula is None:
         if step.args[0].source is not Source.DATA:
             return None
-        what = f"{step.name} of {operand}, which has no upper bound, can overflow"
-        return Fault(what, None, "clamp it from above", strict=True)
+        what = f"{step.name} of {{operand}}, which has no upper bound, can overflow"
+        evidence = learned_exponent(step)
+        return Fault(what, evidence, "clamp it from above", confidence_in(evidence, step))
     name, outer = formula
     # In `1 / (1 + exp(-x))` only the gradient is NaN, since 1 / inf is 0.
     if name == "sigmoid" and not relations.gradient_flows(step) and not outer.args[0].made_by("exp"):
         return None
+    evidence = step.evidence(Origin.FORMULA, f"{step.name} with no upper bound")
+    x = step.args[0]
+    is_data = (x.source is Source.DATA and x.texture is not Texture.STEADY) or bool(x.made_by("literal"))
+    shift = x.made_by("sub")
+    if (
+        name in ("softmax", "logsumexp")
+        and shift
+        and shift.args[1].source is Source.DATA
+        and not shift.args[1].step
+    ):
+        is_data = False  # what is subtracted may be a maximum, from a function that is out of sight
+    is_weight = x.negative is not None and x.negative.origin is Origin.DRIFT
     return Fault(
-        f"hand-written {name} overflows for a large {operand}",
-        step.evidence(f"{step.name} with no upper bound"),
+        f"hand-written {name} overflows for a large {{operand}}",
+        evidence,
         f"use {_STABLE_FORMS[name][step.library != 'torch']}",
+        min(confidence_in(evidence, step), MEDIUM if is_weight else HIGH) if is_data else LOW,
         at=outer if outer.context.statement is step.context.statement else step,
         covers=(outer,),
     )

@@ -1,12 +1,10 @@
 from fastnan_lint.analysis.queries.domains import exponent_of, unhandled_breach
 from fastnan_lint.analysis.values.value import Step
-from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.fixing import cures
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 
 @rule(
-    Code.UNGUARDED_POWER,
-    "unguarded-power",
     {"pow"},
     summary="Fractional or negative power of a value that can be 0 or negative",
     explanation="""
@@ -26,6 +24,8 @@ from fastnan_lint.rules.rule import Fault, fault_from, rule
 
         result = focal_weight(torch.tensor([30.0], requires_grad=True))
     """,
+    fixers=[cures.keep_in_domain],
+    generality=5,
 )
 def unguarded_power(step: Step) -> Fault | None:
     exponent = exponent_of(step)

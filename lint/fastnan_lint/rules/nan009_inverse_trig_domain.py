@@ -1,21 +1,18 @@
 from fastnan_lint.analysis.queries.domains import INVERSE_TRIG, unhandled_breach
 from fastnan_lint.analysis.values.value import Step
-from fastnan_lint.catalogue import Code
+from fastnan_lint.rules.fixing import cures
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 _ADVICE = {"acosh": "clamp it to at least 1 + 1e-6", "atan2": "move the origin aside with an eps"}
 
 
 @rule(
-    Code.INVERSE_TRIG_DOMAIN,
-    "inverse-trig-domain",
     INVERSE_TRIG | {"atan2"},
     summary="acos, asin, atanh or acosh at or past the end of its domain",
     explanation="""
         Rounding takes the cosine of two parallel vectors just past 1, where acos and asin are NaN. At
-        exactly 1 their slope is infinite, and so is atanh itself. A clamp to the closed interval is enough
-        on current torch, but gave NaN gradients on older versions, so it is reported with --strict,
-        like atan2 at the origin.
+        exactly 1 their slope is infinite, and so is atanh itself. A clamp to the closed interval is not
+        enough: before torch 2.14 its gradient is NaN there. atan2 at the origin is of low confidence.
     """,
     bad="""
         def angle(a, b):
@@ -29,6 +26,8 @@ _ADVICE = {"acosh": "clamp it to at least 1 + 1e-6", "atan2": "move the origin a
 
         result = angle(torch.tensor([[1.0, 0.0]], requires_grad=True), torch.tensor([[2.0, 0.0]]))
     """,
+    fixers=[cures.keep_in_domain],
+    generality=7,
 )
 def inverse_trig_domain(step: Step) -> Fault | None:
     breach = unhandled_breach(step)

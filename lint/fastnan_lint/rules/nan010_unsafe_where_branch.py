@@ -1,15 +1,14 @@
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import HIGH, confidence_in
 from fastnan_lint.analysis.queries.domains import DIVISIONS, PARTIAL, breach_of
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow
+from fastnan_lint.analysis.values.activity import Stage
+from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.value import Step, Value
-from fastnan_lint.analysis.wording import operand_text
-from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
-    Code.UNSAFE_WHERE_BRANCH,
-    "unsafe-where-branch",
     PARTIAL | GROWING,
     summary="A where() whose rejected branch poisons the gradient",
     explanation="""
@@ -29,6 +28,7 @@ from fastnan_lint.rules.rule import Fault, rule
 
         result = safe_ratio(torch.tensor([1.0], requires_grad=True), torch.zeros(1))
     """,
+    needs="isnan|isfinite",  # the rest comes with an operation that another rule watches
 )
 def unsafe_where_branch(step: Step) -> Fault | None:
     selection = relations.selecting_mask(step) if relations.gradient_flows(step) else None
@@ -37,15 +37,21 @@ def unsafe_where_branch(step: Step) -> Fault | None:
     if selection is None or any(choice.infinite for choice in selection[0].args):
         return None
     chooser, mask = selection
+    if any(side.infinite for test in [mask.made_by("eq", "ne")] if test for side in test.args):
+        return None  # it patches the result, and the rule of the operation rates that
     position = _failing_operand(step, mask)
     if position is None:
         return None
+    evidence = chooser.evidence(Origin.EXPECTED, "where" if chooser.name == "where" else "a mask")
+    is_trained = step.context.activity.stage is Stage.TRAINING
     harm = "a NaN value" if chooser.name == "mul" else "a NaN gradient"
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
     return Fault(
-        f"{action} {operand_text(step, position)} gives the rejected elements {harm}",
-        chooser.evidence("where" if chooser.name == "where" else "a mask"),
+        f"{action} {{operand}} gives the rejected elements {harm}",
+        evidence,
         "replace or clamp those elements before the operation",
+        HIGH if is_trained or chooser.name == "mul" else confidence_in(evidence, step, in_gradient=True),
+        position,
     )
 
 

@@ -1,13 +1,11 @@
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM
+from fastnan_lint.analysis.values.evidence import Chance, Texture
 from fastnan_lint.analysis.values.value import Kind, Source, Step
-from fastnan_lint.analysis.wording import operand_text
-from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
-    Code.INF_TIMES_MASK,
-    "inf-times-mask",
     {"mul", "sub"},
     summary="Infinity multiplied by a value that can be 0",
     explanation="""
@@ -26,6 +24,8 @@ from fastnan_lint.rules.rule import Fault, rule
 
         result = hide(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
     """,
+    generality=4,
+    needs=r"(?i)\b[np]?inf(ty|inity)?\b|\d[eE]\+?\d{3}",
 )
 def inf_times_mask(step: Step) -> Fault | None:
     if step.result.kind is Kind.SCALAR or relations.is_patched(step):
@@ -35,14 +35,27 @@ def inf_times_mask(step: Step) -> Fault | None:
         if a.infinite is None or b.infinite is None or b.made_by("neg"):
             return None
         is_shift = bool(b.made_by("amax") or b.part_of)  # fails only for a row that is infinite throughout
-        return Fault("infinity minus infinity is NaN", a.infinite, "use a large finite number", is_shift)
+        is_sure = not is_shift and not a.made_by("join") and not b.made_by("join")  # or it only starts as inf
+        advice = "use a large finite number"
+        return Fault("infinity minus infinity is NaN", a.infinite, advice, MEDIUM if is_sure else LOW)
     for position in (0, 1):
         other, infinite = step.args[position], step.args[1 - position]
         if infinite.infinite is None or not other.range.zero or other.margin:
             continue
         shown = other.zero or other.dtype == "bool" or other.range.constant == 0
         if shown or other.source is Source.DATA:
-            what = f"infinity times {operand_text(step, position)} is NaN wherever that is 0"
-            strict = not shown and infinite.range.constant is None
-            return Fault(what, infinite.infinite, "use masked_fill or where instead of multiplying", strict)
+            what = "infinity times {operand} is NaN wherever that is 0"
+            is_mask = other.dtype == "bool" or other.texture >= Texture.LABELS
+            is_sure = (
+                bool(other.zero.origin.chance > Chance.SELDOM if other.zero else shown)
+                or infinite.range.constant is not None
+            )
+            confidence = HIGH if is_mask and infinite.range.constant else MEDIUM if is_sure else LOW
+            return Fault(
+                what,
+                infinite.infinite,
+                "use masked_fill or where instead of multiplying",
+                confidence,
+                position,
+            )
     return None

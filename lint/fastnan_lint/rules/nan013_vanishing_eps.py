@@ -1,25 +1,25 @@
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM
 from fastnan_lint.analysis.queries.domains import DIVISIONS, LOGS, PARTIAL, unhandled_breach
+from fastnan_lint.analysis.values.evidence import Origin
+from fastnan_lint.analysis.values.precision import round_number
 from fastnan_lint.analysis.values.value import Step
-from fastnan_lint.analysis.wording import operand_text
-from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
 _ADVICE = "use a larger eps, such as torch.finfo(x.dtype).eps"
+_ADAPTIVE = frozenset({"Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad"})
 _LEAST_NORMAL = 3e-39  # the inverse of anything smaller overflows float32
 _LEAST_DIVISOR = 5e-20  # and so does the inverse square of this
 _LEAST_FOR_ANY_DTYPE = 9e-13  # just under torch's own smallest default
 
 
 @rule(
-    Code.VANISHING_EPS,
-    "vanishing-eps",
-    PARTIAL | {"configure", "normalize", "cosine_similarity", "linear"},
+    PARTIAL | {"configure", "normalize", "cosine_similarity", "linear"} | _ADAPTIVE,
     summary="An eps that is 0, rounded away or too small to help",
     explanation="""
         float32 has about seven digits, so 1 - 1e-8 is 1, and float16 holds nothing below 6e-8. An eps below
-        1e-19 survives in float32, but the gradient of a division squares it. With --strict, an eps below
-        1e-12 is reported on a tensor of unknown dtype too.
+        1e-19 survives in float32, but the gradient of a division squares it. On float16
+        weights, Adam's own eps is 0. An eps below 1e-12 on a tensor of unknown dtype is of low confidence.
     """,
     bad="""
         def log_miss(p):
@@ -33,16 +33,20 @@ _LEAST_FOR_ANY_DTYPE = 9e-13  # just under torch's own smallest default
 
         result = log_miss(torch.tensor([1.0], requires_grad=True))
     """,
+    generality=1,
+    needs=r"\beps\b|Norm\w*\s*\(|(?i:half|float16)",
 )
 def vanishing_eps(step: Step) -> Fault | None:
+    if step.name in _ADAPTIVE:
+        return _on_half_weights(step)
     if step.name not in PARTIAL:
         eps = step.keywords.get("eps")
         if eps is None and step.name == "normalize" and step.args[0].dtype == "float16":
-            return Fault("the default eps of normalize is 0 in float16", None, "call .float() first")
+            return Fault("the default eps of normalize is 0 in float16", None, "call .float() first", MEDIUM)
         if step.library != "torch" or eps is None or eps.range.constant != 0:
             return None
         return Fault(
-            "eps is 0, so a constant input or a zero gradient gives 0 / 0", None, "keep the default eps"
+            "eps is 0, so a constant input or a zero gradient gives 0 / 0", None, "keep the default eps", HIGH
         )
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
     breach = unhandled_breach(step)
@@ -51,6 +55,15 @@ def vanishing_eps(step: Step) -> Fault | None:
     if breach.operand.lost_eps is None:
         return None
     return fault_from(breach._replace(evidence=breach.operand.lost_eps), step, action, _ADVICE)
+
+
+def _on_half_weights(step: Step) -> Fault | None:
+    """The optimizer keeps its state in the weights' dtype, and divides by its root plus eps."""
+    weights, eps = step.arg(0, "params"), step.keywords.get("eps")
+    if weights is None or weights.dtype != "float16" or (eps and round_number(eps.range.hi, "float16")):
+        return None
+    what = f"the eps of {step.name} is 0 on float16 weights, so a small gradient gives 0 / 0"
+    return Fault(what, None, "keep the weights in float32 and use autocast", HIGH)
 
 
 def _too_small(step: Step, action: str) -> Fault | None:
@@ -66,5 +79,11 @@ def _too_small(step: Step, action: str) -> Fault | None:
     if not overflows and (operand.dtype is not None or not relations.on_arrays(step)):
         return None
     outcome = "is so small that the gradient can overflow" if overflows else "is 0 in float16"
-    what = f"the eps in the {action} {operand_text(step, position)} {outcome}"
-    return Fault(what, guard.evidence(f"eps of {operand.margin:.0e}"), _ADVICE, strict=not overflows)
+    what = f"the eps in the {action} {{operand}} {outcome}"
+    return Fault(
+        what,
+        guard.evidence(Origin.LOST_EPS, f"eps of {operand.margin:.0e}"),
+        _ADVICE,
+        MEDIUM if overflows else LOW,
+        position,
+    )

@@ -1,32 +1,32 @@
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import LOW, MEDIUM
+from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.value import Source, Step
-from fastnan_lint.analysis.wording import operand_text
-from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
-    Code.STD_OF_ONE,
-    "std-of-one",
     {"std", "var"},
     summary="Standard deviation of what may be one element",
     explanation="""
         torch divides by n - 1, so the standard deviation or variance of one element is NaN, and no eps
-        mends it. The last batch of an epoch, a boolean selection and a 1 x 1 feature map all give one.
+        mends it. The last batch of an epoch, a boolean selection and a 1 x 1 feature map all give one. It is
+        reported by default in a loss or a forward pass that shows the comparison behind a selection.
     """,
     bad="""
-        def spread(x, mask):
-            return x[mask].std()
+        def spread_loss(x, target):
+            return x[target > 0].std()
 
-        result = spread(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
+        result = spread_loss(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1, 0]))
     """,
     good="""
-        def spread(x, mask):
-            return x[mask].std(correction=0)
+        def spread_loss(x, target):
+            return x[target > 0].std(correction=0)
 
-        result = spread(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
+        result = spread_loss(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1, 0]))
     """,
-    strict_only=True,
+    generality=8,
+    strict_when_named=True,
 )
 def std_of_one(step: Step) -> Fault | None:
     x = step.args[0]
@@ -38,5 +38,11 @@ def std_of_one(step: Step) -> Fault | None:
         step
     ):
         return None
-    what = f"{step.name} of {operand_text(step)} is NaN if it is taken over one element"
-    return Fault(what, None, "check the length first, or pass correction=0")
+    what = f"{step.name} of {{operand}} is NaN if it is taken over one element"
+    evidence = relations.selection_evidence(step)
+    return Fault(
+        what,
+        evidence,
+        "check the length first, or pass correction=0",
+        MEDIUM if evidence and step.context.activity.stage is Stage.TRAINING else LOW,
+    )

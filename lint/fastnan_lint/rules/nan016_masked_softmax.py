@@ -1,15 +1,13 @@
 from itertools import islice
 
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import LOW
+from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.value import Source, Step, Value
-from fastnan_lint.analysis.wording import operand_text
-from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
-    Code.MASKED_SOFTMAX,
-    "masked-softmax",
     {"softmax", "log_softmax", "logsumexp", "mse_loss"},
     summary="Softmax of a row that may be all -inf",
     explanation="""
@@ -28,6 +26,8 @@ from fastnan_lint.rules.rule import Fault, rule
 
         result = attend(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([False, False]))
     """,
+    generality=8,
+    needs=r"(?i)\b[np]?inf(ty|inity)?\b",
     strict_only=True,
 )
 def masked_softmax(step: Step) -> Fault | None:
@@ -35,17 +35,17 @@ def masked_softmax(step: Step) -> Fault | None:
     if scores.infinite is None or relations.is_patched(step) or relations.selecting_mask(step):
         return None
     action = "loss" if step.name == "mse_loss" else step.name  # the table's name for every built-in loss
-    what = f"{action} of {operand_text(step)} fails for a row that is masked throughout"
+    what = f"{action} of {{operand}} fails for a row that is masked throughout"
     advice = "fill with torch.finfo(x.dtype).min"
-    if scores.infinite.cause == "the log of a mask":
-        return Fault(what, scores.infinite, advice)
+    if scores.infinite.origin is Origin.MASK:
+        return Fault(what, scores.infinite, advice, LOW)
     for value in relations.ancestry(scores):
         fill = value.made_by("masked_fill", "where")
         if fill is None or not any(operand.infinite and operand.range.constant for operand in fill.args):
             continue
         mask = fill.args[0 if fill.name == "where" else 1]
         if not _keeps_an_entry(mask, fill):
-            return Fault(what, fill.evidence("a fill with -inf"), advice)
+            return Fault(what, fill.evidence(Origin.INFINITY, "a fill with -inf"), advice, LOW)
     return None
 
 

@@ -1,20 +1,18 @@
 import libcst as cst
 
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import LOW, MEDIUM
+from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.value import Step
-from fastnan_lint.analysis.wording import operand_text
-from fastnan_lint.catalogue import Code
 from fastnan_lint.rules.rule import Fault, rule
 
 
 @rule(
-    Code.EMPTY_MEAN,
-    "empty-mean",
     {"mean", "median", "mse_loss"},
     summary="Mean of a selection that may be empty",
     explanation="""
         A mask that selects nothing leaves an empty tensor, whose mean is NaN. A batch with no positive
-        sample does that.
+        sample does that. It is reported by default in a loss or a metric that shows the comparison.
     """,
     bad="""
         def positive_loss(losses, target):
@@ -29,7 +27,8 @@ from fastnan_lint.rules.rule import Fault, rule
 
         result = positive_loss(torch.tensor([1.0, 2.0], requires_grad=True), torch.zeros(2))
     """,
-    strict_only=True,
+    generality=8,
+    strict_when_named=True,
 )
 def empty_mean(step: Step) -> Fault | None:
     is_loss = step.name == "mse_loss"  # the table's name for every built-in loss
@@ -39,15 +38,16 @@ def empty_mean(step: Step) -> Fault | None:
     axis = None if is_loss else step.arg(1, "dim", "axis")
     if is_loss and "ignore_index" in step.keywords and not step.args[0].selection:
         what = "mean loss is NaN if every target is ignored"
-        return Fault(what, None, 'use reduction="sum" and divide by a clamped count')
+        return Fault(what, None, 'use reduction="sum" and divide by a clamped count', LOW)
     if not step.args[0].selection or (axis is not None and axis.range.constant != _selected_axis(step)):
         return None
     if (step.count is not None and not step.count.zero) or relations.is_patched(step):
         return None
-    what = (
-        f"{'mean loss' if is_loss else step.name} of {operand_text(step)} is NaN if the mask selects nothing"
-    )
-    return Fault(what, None, "check the mask first, or divide the sum by a clamped count")
+    what = f"{'mean loss' if is_loss else step.name} of {{operand}} is NaN if the mask selects nothing"
+    evidence = relations.selection_evidence(step)
+    advice = "check the mask first, or divide the sum by a clamped count"
+    is_loss_or_metric = step.context.activity.stage in (Stage.TRAINING, Stage.METRIC)
+    return Fault(what, evidence, advice, MEDIUM if evidence and is_loss_or_metric else LOW)
 
 
 def _selected_axis(step: Step) -> int:

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from inspect import cleandoc
 from typing import NamedTuple
 
-from fastnan_lint.analysis.queries.domains import Breach, Grounds
-from fastnan_lint.analysis.values.value import Evidence, Step
-from fastnan_lint.analysis.wording import operand_text
+from fastnan_lint.analysis.operations.spellings import canonical
+from fastnan_lint.analysis.queries.domains import Breach
+from fastnan_lint.analysis.values.evidence import Evidence
+from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.catalogue import Code
+from fastnan_lint.findings import Confidence
+from fastnan_lint.rules.fixing.fix import Fix
+from fastnan_lint.rules.fixing.site import Site
 
 
 class Fault(NamedTuple):
-    what: str  # what can go wrong
+    what: str  # what can go wrong; "{operand}" stands for the code of the operand at `position`
     evidence: Evidence | None  # why the linter thinks so
-    advice: str
-    strict: bool = False  # reported only with --strict
+    advice: str  # what to do, where no automatic fix says it
+    confidence: Confidence
+    position: int = 0
     at: Step | None = None  # the step to point at, if not the one that was checked
     covers: tuple[Step, ...] = ()  # other steps that show the same fault, and get no finding of their own
 
 
 Check = Callable[[Step], Fault | None]
+Fixer = Callable[[Site], Fix | None]
 
 
 @dataclass(frozen=True)
@@ -35,38 +41,58 @@ class Rule:
     good: str  # the same program, mended
     operations: frozenset[str]  # the names of the steps that `check` gets
     check: Check
-    strict_only: bool = False
+    fixers: Sequence[Fixer]
+    generality: int
+    needs: str | None
+    strict_only: bool
+    strict_when_named: bool
 
 
 def rule(
-    code: Code,
-    name: str,
     operations: Collection[str],
     *,
     summary: str,
     explanation: str,
     bad: str,
     good: str,
-    strict_only: bool = False,
+    fixers: Sequence[Fixer] = (),  # the first that has something to offer wins
+    generality: int = 0,  # one fault gives one finding, from the least general rule that reports it
+    needs: str | None = None,  # a pattern that the code must match; by default, a spelling of `operations`
+    strict_only: bool = False,  # all its findings are of low confidence
+    strict_when_named: bool = False,  # selecting it by its full code reports those of low confidence too
 ) -> Callable[[Check], Rule]:
     """Make a rule of a check function. The texts may be indented, and the examples get their imports."""
 
     def build(check: Check) -> Rule:
-        texts = cleandoc(explanation), _program(bad), _program(good)
-        return Rule(code, name, summary, *texts, frozenset(operations), check, strict_only)
+        code, _, name = check.__module__.rpartition(".")[2].partition("_")
+        return Rule(
+            Code(code.upper()),
+            name.replace("_", "-"),
+            summary,
+            cleandoc(explanation),
+            _program(bad),
+            _program(good),
+            frozenset(canonical(spelling)[0] for spelling in operations),
+            check,
+            fixers,
+            generality,
+            needs,
+            strict_only,
+            strict_when_named or strict_only,
+        )
 
     return build
 
 
 def _program(example: str) -> str:
-    functional = "import torch.nn.functional as F\n" if "F." in example else ""
-    return f"import torch\n{functional}\n{cleandoc(example)}\n"
+    imports = {"np.": "import numpy as np\n", "": "import torch\n", "F.": "import torch.nn.functional as F\n"}
+    return f"{''.join(line for sign, line in imports.items() if sign in example)}\n{cleandoc(example)}\n"
 
 
 def fault_from(breach: Breach, step: Step, action: str, advice: str) -> Fault:
     """Word a breach as "log of `p`, which can be 0", where `action` is "log of"."""
     verb = "can be" if breach.evidence else "nothing keeps from being"
-    what = f"{action} {operand_text(step, breach.position)}, which {verb} {breach.value}"
+    what = f"{action} {{operand}}, which {verb} {breach.value}"
     if breach.in_gradient:
         what += ", where the gradient is infinite"
-    return Fault(what, breach.evidence, advice, strict=breach.grounds is Grounds.UNKNOWN)
+    return Fault(what, breach.evidence, advice, breach.confidence(step), breach.position)

@@ -9,10 +9,12 @@ from fastnan_lint.analysis.interpreter import library
 from fastnan_lint.analysis.interpreter.python_builtins import BUILTINS
 from fastnan_lint.analysis.operations import spellings
 from fastnan_lint.findings import Confidence
+from fastnan_lint.rules import RULES
 
 from tests.lint.source_harness import IMPORTS, cases, codes, hazards
 
 FAULT = "x / x.sum()"
+WATCHED = {name for rule in RULES.values() for name in rule.operations}
 
 
 @pytest.mark.parametrize(
@@ -68,13 +70,21 @@ def g(n):
 """),
 )
 def test_a_fault_is_found_in_any_syntax(body):
-    assert codes(body.replace("FAULT", FAULT)) == ["NAN002"]
+    assert codes(body.replace("FAULT", FAULT), strict=body.startswith("print")) == ["NAN002"]
 
 
 def test_no_call_with_odd_arguments_breaks_the_analysis():
     rng = random.Random(0)
     names = sorted(
-        {*library.KNOWN, *spellings.ALIASES, *spellings.LAYERS, *BUILTINS, "Parameter", "Sequential"}
+        {
+            *library.KNOWN,
+            *spellings.ALIASES,
+            *spellings.LAYERS,
+            *BUILTINS,
+            "Parameter",
+            "Sequential",
+            *WATCHED,
+        }
     )
     values = [
         "x",
@@ -100,7 +110,7 @@ def test_no_call_with_odd_arguments_breaks_the_analysis():
     keywords = ["", "", "", "dim=", "min=", "eps=", "dtype=", "out=", "input=", "other=", "alpha=", "*", "**"]
     lines = []
     for name in filter(lambda name: name not in ("and", "or", "not"), names):
-        for prefix in ("torch.", "np.", "x.", "x.half().", ""):
+        for prefix in ("torch.", "np.", "x.", "x.half().", "torch.optim.", ""):
             args = [rng.choice(values) for _ in range(rng.randrange(4))]
             last = [rng.choice(keywords) + rng.choice(values)] * rng.randrange(2)
             call = f"{prefix}{name}{rng.choice(['', '', '_'])}({', '.join(args + last)})"
@@ -110,7 +120,7 @@ def test_no_call_with_odd_arguments_breaks_the_analysis():
 
 
 def long_sum(n):
-    return f"x / ({' + '.join(f'x[{i}].sum()' for i in range(n))})"
+    return f"x / ({' + '.join(f'x[{i}].sum(0)' for i in range(n))})"
 
 
 def elif_chain(n):
@@ -118,7 +128,7 @@ def elif_chain(n):
 
 
 def many_branches(n):
-    return "\n".join(f"v{i} = x.sum()\nif y[{i}] > 0:\n    x = x + v{i}" for i in range(n)) + "\nx / v0"
+    return "\n".join(f"v{i} = mask.sum()\nif y[{i}] > 0:\n    x = x + v{i}" for i in range(n)) + "\nx / v0"
 
 
 def long_condition(n):
@@ -131,7 +141,7 @@ def doubling_calls(n):
 
 
 def growing_list(n):
-    return "parts = []\n" + "parts.append(x.sum())\n" * n + "x / torch.stack(parts)"
+    return "parts = []\n" + "parts.append(x.sum(0))\n" * n + "x / torch.stack(parts)"
 
 
 def nested_loops(n):
@@ -149,7 +159,7 @@ def nested_conditions(n):
 def work(body):
     """Return the findings' codes and the number of Python calls that it took to get them."""
     indented = "".join(f"    {line}\n" for line in body.splitlines())
-    module = cst.parse_module(f"{IMPORTS}def f(x, y):\n{indented}")
+    module = cst.parse_module(f"{IMPORTS}def f(x, y, mask):\n{indented}")
     count = 0
 
     def count_call(frame, event, arg):

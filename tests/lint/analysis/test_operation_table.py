@@ -224,10 +224,6 @@ def test_rounding_matches_torch(dtype):
 @pytest.mark.parametrize(
     ("source", "at"),
     [
-        ("x.clamp(min=0).sqrt()", 0.0),
-        ("F.relu(x).sqrt()", 0.0),
-        ("x.clamp(-1, 1).acos()", 1.0),
-        ("torch.atan2(x.abs(), x.abs())", 0.0),
         ("x.norm()", 0.0),
         ("x.std()", 0.0),
         ("torch.cdist(x[None], x[None])", 0.0),
@@ -244,3 +240,8 @@ def test_a_boundary_is_reported_by_default_if_and_only_if_torch_fails_there(sour
     x = torch.full((2,), at, requires_grad=True)
     eval(source, {"torch": torch, "F": F, "x": x}).sum().backward()
     assert bool(codes(source)) == (not x.grad.isfinite().all())
+
+
+@pytest.mark.parametrize("source", ["x.clamp(min=0).sqrt()", "F.relu(x).sqrt()", "x.clamp(-1, 1).acos()"])
+def test_an_edge_that_only_recent_torch_mends_is_reported_by_default(source):
+    assert codes(source)

@@ -1,6 +1,5 @@
 """What the engine promises the command: names, messages, and the details that a fix needs."""
 
-import libcst as cst
 import pytest
 from fastnan_lint.checking import dispatch
 
@@ -55,21 +54,14 @@ def test_cells_share_one_namespace():
     assert (hazard.code, hazard.module_index, hazard.evidence.module_index) == ("NAN006", 1, 2)
 
 
-def test_a_hazard_tells_a_fix_what_it_needs():
-    (hazard,) = hazards("import torch as t\ndef f(x, F):\n    y = t.log(x.softmax(1))\n")
-    (operand,) = hazard.operation.operands
-    assert isinstance(hazard.statement, cst.Assign) and hazard.statement.value is hazard.node
-    assert (hazard.operation.name, hazard.operation.library) == ("log", "torch")
-    assert hazard.operation_at(operand).name == "softmax"
-    assert hazard.names.resolve(hazard.node) == "torch.log"
-    assert hazard.names.spelling("torch.nn.functional") == "t.nn.functional"
-    assert hazard.names.spelling("numpy") is None
-    assert "F" in hazard.names.bound
+def test_a_message_quotes_the_whole_operand():
+    (finding,) = lint("def f(x): return x / x[:, 1:].norm(p=2, dim=-1, keepdim=True)")
+    assert "`x[:, 1:].norm(p=2, dim=-1, keepdim=True)`" in finding.message
 
 
 def test_one_fault_gives_one_finding():
     assert codes("n = x.norm(); x / n + y / n") == ["NAN002"]
-    assert codes("x / x.pow(2).sum().sqrt()") == ["NAN004"]
+    assert codes("x / x.pow(2).sum(1).sqrt()") == ["NAN004"]
     assert codes("def unit(v):\n    return v / v.norm()\nunit(x), unit(y)") == ["NAN002"]
     assert codes("for _ in range(3):\n    for _ in range(3):\n        x = x / x.sum()") == ["NAN002"]
     assert codes("e = x.exp()\ne / e.sum()", strict=True) == ["NAN007"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lint.command_harness import FIXABLE, STRICT_ONLY, findings, lint, write
+from tests.lint.command_harness import FIXABLE, LOG, STRICT_ONLY, findings, lint, write
 
 UNKNOWN = "import torch\n\n\ndef f(x, y):\n    return x.abs() / y\n"
 
@@ -20,9 +20,11 @@ def files(scratch_project):
 
 
 def test_the_flag_sets_the_least():
-    assert levels() == levels("--confidence", "medium") == ["medium"]
-    assert levels("--confidence", "low") == levels("--strict") == ["medium", "low"]
-    assert levels("--confidence", "high") == []
+    assert levels() == levels("--confidence", "medium") == ["high"]
+    assert levels("--confidence", "low") == levels("--strict") == ["high", "low"]
+    assert levels("--confidence", "high") == ["high"]
+    write("c.py", LOG)
+    assert levels() == ["high", "medium"] and levels("--confidence", "high") == ["high"]
 
 
 def test_a_flag_overrides_the_key():

@@ -146,8 +146,8 @@ def test_a_named_file_replaces_every_other_and_its_patterns_start_here(name, hea
 
 
 def test_a_wrong_code_in_a_flag():
-    assert lint("--ignore", "NAN02").err == (
-        "fastnan-lint: error: --ignore: unknown rule code 'NAN02'; did you mean 'NAN002'?\n"
+    assert lint("--ignore", "NAN05").err == (
+        "fastnan-lint: error: --ignore: unknown rule code 'NAN05'; did you mean 'NAN005'?\n"
     )
 
 

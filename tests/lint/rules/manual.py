@@ -11,9 +11,8 @@ PAGE = Path(__file__).parents[3] / "nbs" / "07_rules.ipynb"
 TITLE = "# Rules\n\n> What fastnan-lint reports, with a failing and a mended example of each rule."
 INTRODUCTION = """\
 The linter works out the range of each value, and reports an operation whose operand can leave its domain.
-
-- A **default** finding has evidence in the source, and names its line: a softmax, a sum, a difference.
-- **`--strict`** adds risky operations on values about which nothing is known, and the rules marked below.
+Where the source shows how that happens, the finding names the line. Where it does not, the finding is of low
+confidence, except for the log of an unknown tensor. [The linter](06_linter.ipynb) explains confidence.
 
 One fault gives one finding, from the most specific rule. `fastnan-lint --explain NAN001` prints a rule in the
 terminal. The test suite runs every example on this page in torch."""
@@ -27,12 +26,12 @@ TRUST = """\
 | `if n > 0: x / n`, `x[n > 0] / n[n > 0]` | Tests, asserts, early exits and masks narrow a range. |
 | `n[n == 0] = 1` | A positive constant put in by a mask is trusted to replace the zeros. |
 | `torch.nan_to_num(a / b)` | The result is patched. `--strict` still reports it if a gradient flows. |
-| `sqrt` of squares under `no_grad` | The slope at 0 matters only where a gradient flows. |
+| `sqrt` of squares that is only compared or shown | The slope at 0 matters only where a gradient flows. |
 | `a / b` on Python numbers, `math.log` | These raise an error instead of giving NaN. |
 
-Helpers, closures and `self` attributes are followed within a file. Of a value from another file the linter
-knows only its annotation and its name: `eps` is small and positive, `num_heads` is a size, `mask` is boolean,
-`clamp_probs(p)` is guarded, and `box_area(b)` can be 0."""
+Of a value whose making is out of sight, the linter knows only its annotation and its name: `eps` is a small
+floor, `num_heads` is a size, `mask` is boolean. Such a name never proves an operand safe: `--strict` reports
+`x / num_pos` on a parameter of that name."""
 
 
 def overview():

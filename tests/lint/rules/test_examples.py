@@ -20,7 +20,11 @@ def misbehaves(rule, source):
     make_tensor, names = torch.tensor, {}
     with pytest.MonkeyPatch.context() as patch, torch.autograd.set_detect_anomaly(False):
         patch.setattr(torch, "tensor", keep_input)
-        exec(source, names)
+        torch.use_deterministic_algorithms(rule.code is Code.UNINITIALISED_PARAMETER)  # fills memory with NaN
+        try:
+            exec(source, names)
+        finally:
+            torch.use_deterministic_algorithms(False)
         if rule.code is Code.ANOMALY_MODE:
             return torch.is_anomaly_enabled()
     result = names["result"]
@@ -32,7 +36,8 @@ def misbehaves(rule, source):
 
 
 def test_every_code_has_a_rule_of_its_own_name():
-    assert list(RULES) == list(Code)
+    assert [rule.code for rule in RULES.values()] == list(Code)
+    assert Code.UNGUARDED_LOG == "NAN001" and Code.EMPTY_MEAN == "NAN017"
     assert [rule.name for rule in RULES.values()] == [code.name.lower().replace("_", "-") for code in Code]
 
 

@@ -25,6 +25,8 @@ torch.log(1 - torch.tanh(x) ** 2)
 torch.log(torch.exp(-(x**2)).sum())
 torch.log(torch.rand_like(x))
 torch.logit(p)
+torch.lgamma(F.relu(x))
+torch.log(clamp_probabilities(p))
 x.softmax(1).mean(0).log()
 torch.log1p(-p)
 torch.log(torch.tanh(x) + eps)
@@ -105,10 +107,11 @@ x / torch.linalg.norm(x)
 x / x.norm().item()
 x.div(x.norm())
 torch.true_divide(x, x.sum())
-torch.div(input=x, other=y.sum())
+torch.div(input=x, other=y.sum(1))
 x.sum(1).reciprocal()
 1 / torch.bincount(target)
 x / (x.norm() * y.norm())
+from torch_geometric.utils import degree; x / degree(y)
 x / torch.count_nonzero(x)
 x / (target > 0).sum()
 x / (target == 1).float().mean()
@@ -122,13 +125,11 @@ x / torch.zeros(4).index_add_(0, target, y)
 a, b = (x * y).sum(), (x * (1 - y)).sum(); a / (a + b)
 x / torch.where(y == 0, y.sum(), 0.0)
 array / array.sum(axis=1, keepdims=True)
-np.divide(array, np.sum(array))
-(array - array.mean()) / np.std(array)
-array / np.ptp(array)
-np.diff(x) / np.diff(array)
-x / box_area(y)
+np.divide(array, np.sum(array, axis=0))
+(array - array.mean(0)) / np.std(array, axis=0)
+array / np.ptp(array, axis=0)
 def g(q, k):
-    return q @ (k / k.norm())
+    return q @ (k / k.norm(dim=-1))
 x[..., :2] / x[..., 2:]
 torch.log(x / (x + y) + eps)
 x.addcdiv_(y, y.abs(), value=-1)
@@ -144,7 +145,7 @@ if len(x) > 0:
     x / x.sum()
 total = 0
 |for row in x:
-    total += row.sum()
+    total += row.sum(0)
 |x / total
 class A:
     def transform(self, x):
@@ -154,27 +155,26 @@ class A:
 class A:
     @property
     def length(self):
-        return self.vector.norm()
+        return self.mask.sum()
     def unit(self):
         return self.vector / self.length
 def _ratio(a, b):
     return a / b
 |_ratio(x, x.sum())
-n = x.norm()
+n = x.norm(dim=1)
 |def scaled(z):
     return z / n
 def g(ray_dir):
     return ray_dir / ray_dir.norm(dim=-1)
 def g(light_dir):
-    return light_dir / np.linalg.norm(light_dir)
+    return light_dir / np.linalg.norm(light_dir, axis=1)
 def g(n):
-    return n / np.linalg.norm(n)
+    return n / np.linalg.norm(n, axis=1)
 def g(eps):
     return eps / eps.norm(dim=1)
-x.ray_dir / x.ray_dir.norm()
-r = torch.tensor(x); (r - r.mean()) / r.std()
-r = torch.tensor(cfg.rewards); (r - r.mean()) / r.std()
-w = torch.tensor(x); w / w.sum()
+x.ray_dir / x.ray_dir.norm(dim=1)
+def g(rewards):
+    r = torch.tensor(rewards); (r - r.mean()) / r.std()
 """,
     Code.MISPLACED_EPS: """
 x / y.sum() + 1e-8
@@ -190,40 +190,41 @@ x / x.sum() - 1 + eps
 """,
     Code.UNGUARDED_SQRT: """
 torch.sqrt(x.var(1))
-torch.sqrt(torch.mean((x - y) ** 2))
+torch.sqrt(torch.mean((x - y) ** 2, dim=1))
 x.abs().sqrt()
 x.abs().clamp(max=1).sqrt()
-loss = x.square().mean().sqrt()
-|print(loss.item())
+loss = x.square().mean(1).sqrt()
+|print(loss.mean().item())
+|return loss
+x.clamp(min=0).sqrt()
+F.relu(x).sqrt()
 x.abs() ** 0.5
 torch.sqrt(x[:, 0] ** 2 + x[:, 1] ** 2)
-torch.sqrt(torch.dot(x, x))
-torch.einsum("bi,bi->b", x, x).sqrt()
 torch.sqrt((x**2).mean() - x.mean() ** 2)
 torch.sqrt(x.pow(2).sum(1) + y.pow(2).sum(1) - 2 * x @ y.T)
 torch.rsqrt(x.pow(2).mean(-1))
 mask.sum(1) ** -0.5
 np.sqrt(np.mean(array**2) - np.mean(array) ** 2)
-torch.sqrt(nn.MSELoss()(x, y))
+torch.sqrt(nn.MSELoss(reduction="none")(x, y))
 torch.sqrt(nn.Linear(2, 2)(x))
-torch.hypot(x[1:] - x[:-1], y[1:] - y[:-1])
+torch.hypot(x.relu(), y.relu())
 torch.sqrt(1 - p**2)
-dist_sq = cfg.metric(x, y); dist_sq.sqrt()
 parts = []
 |for row in x:
-    parts.append(row.square().sum())
-|torch.stack(parts).sum().sqrt()
+    parts.append(row.square().sum(1))
+|torch.stack(parts).sqrt()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(x, x.t(), beta=1, alpha=-2); d.sqrt()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(1, -2, x, x.t()); d.sqrt()
 def g(d):
     return torch.sqrt((d**2).sum(-1))
-d = cfg.project(x); torch.sqrt(torch.sum(d * d))
+d = cfg.project(x); torch.sqrt(torch.sum(d * d, -1))
 """,
     Code.UNGUARDED_POWER: """
 x.abs() ** 0.3
+(x.abs() - y) ** 1.5
 torch.pow(x.sum(1), -1)
 (x - y.mean()).pow(1.5)
-x.abs().pow(3).sum().pow(1 / 3)
+x.abs().pow(3).sum(1).pow(1 / 3)
 x.abs().pow(1 / y)
 np.power(array - array.mean(), 0.25)
 """,
@@ -235,6 +236,8 @@ torch.asin(2 * (x * y).sum(-1))
 torch.atanh(torch.tanh(x))
 torch.atanh(x.clamp(-1, 1))
 torch.acos(torch.tanh(x))
+x.clamp(-1, 1).acos()
+torch.asin(-x[..., 2, 0])
 np.arccos(np.dot(x, y))
 torch.acosh(-(x * y).sum(-1))
 """,
@@ -305,6 +308,37 @@ torch.optim.Adam(x, eps=0.0)
 F.normalize(x, eps=0)
 F.layer_norm(x, (4,), eps=0.0)
 F.normalize(x.half())
+torch.optim.Adam(nn.Linear(2, 2).half().cuda().parameters())
+y.half(); torch.optim.AdamW(y.parameters(), eps=1e-8)
+""",
+    Code.FLOAT16_OVERFLOW: """
+logits.half() - 1e5
+x.half().pow(2).sum()
+h = x.to(torch.float16); h * h
+x.half().sum()
+x.half().masked_fill(mask, torch.finfo(torch.float32).min)
+(mask.float() * -1e9).half()
+torch.full((2,), -1e9, dtype=torch.float16)
+with torch.autocast("cpu", dtype=torch.float16):
+    F.linear(x, y).pow(3)
+""",
+    Code.DISTRIBUTION_EDGE: """
+torch.distributions.Normal(x, F.relu(y))
+from torch.distributions import Laplace; Laplace(loc=x, scale=nn.Linear(2, 2)(y))
+torch.distributions.Normal(x, nn.Parameter(torch.ones(2)))
+torch.distributions.Beta(0.5, 0.5).log_prob(x.sigmoid())
+torch.distributions.Dirichlet(y).log_prob(x.softmax(-1))
+""",
+    Code.LOG_AS_KL_TARGET: """
+F.kl_div(x, y.log_softmax(-1))
+F.kl_div(input=x, target=F.log_softmax(y, 1), log_target=False)
+nn.KLDivLoss(reduction="sum")(x, y.log_softmax(-1))
+F.kl_div(x, nn.Linear(2, 2)(y))
+""",
+    Code.SINGULAR_MATRIX: """
+torch.logdet(x.T @ x)
+(x @ x.t() / len(x)).slogdet()
+torch.linalg.cholesky(torch.cov(x))
 """,
     Code.ANOMALY_MODE: """
 torch.autograd.set_detect_anomaly(True)
@@ -330,6 +364,11 @@ x.masked_fill(mask, math.inf) * y
 """,
     Code.UNGUARDED_DIVISION: """
 x / y
+np.diff(x) / np.diff(array)
+x / box_area(y)
+array / np.sum(array)
+w = torch.tensor(x); w / w.sum()
+x[:, :2] / (x[:, 2:] + eps)
 torch.reciprocal(x)
 x / (1 - p)
 torch.nan_to_num(x / x.sum())
@@ -338,20 +377,21 @@ x / cfg.cluster_size.unsqueeze(1)
 """,
     Code.UNGUARDED_SQRT: """
 torch.sqrt(x)
-x.clamp(min=0).sqrt()
+torch.sqrt(torch.dot(x, x))
+torch.einsum("bi,bi->b", x, x).sqrt()
+torch.sqrt(torch.mean((x - y) ** 2))
 torch.sqrt((x**2).mean() - x.mean() ** 2 + eps)
-F.relu(x).sqrt()
 torch.hypot(x, y)
 torch.sqrt(1 + x[0, 0] + x[1, 1] + x[2, 2])
 """,
     Code.UNGUARDED_POWER: """
 x ** 1.5
+((2 * x * y + eps) / (x * x + y * y + eps)) ** 0.3
 x.pow(-2)
 (1 - logits.sigmoid()) ** cfg.gamma
 """,
     Code.INVERSE_TRIG_DOMAIN: """
 torch.acos(x)
-x.clamp(-1, 1).acos()
 torch.atan2(x, y)
 """,
     Code.UNSTABLE_EXP: """
@@ -362,15 +402,8 @@ torch.expm1(x)
     Code.VANISHING_EPS: "x / (x.norm() + 1e-13)",
     Code.FLOAT16_OVERFLOW: """
 logits.masked_fill(mask, -1e9)
-logits.half() - 1e5
-x.half().pow(2).sum()
-h = x.to(torch.float16); h * h
 x.half() @ y.half().T
-x.half().sum()
-x.half().masked_fill(mask, torch.finfo(torch.float32).min)
 x.half().norm()
-(mask.float() * -1e9).half()
-torch.full((2,), -1e9, dtype=torch.float16)
 x.half().float().mul(1e6).half()
 """,
     Code.STD_OF_ONE: """
@@ -391,6 +424,12 @@ logits.masked_fill_(mask, -np.inf); nn.Softmax(-1)(logits / 2)
 F.softmax(logits + torch.zeros_like(logits).masked_fill(mask, -math.inf), -1)
 torch.full_like(logits, -math.inf).masked_fill(mask, 0).add(logits).softmax(-1)
 logits.masked_fill(logits < 0, -math.inf).softmax(-1)
+""",
+    Code.SINGULAR_MATRIX: "torch.logdet(x)",
+    Code.CONSTANT_INPUT_STATISTIC: """
+np.corrcoef(x, y)
+import scipy.stats; scipy.stats.zscore(array)
+from scipy.stats import spearmanr; spearmanr(x, y)
 """,
     Code.EMPTY_MEAN: """
 x[mask].mean()

@@ -271,6 +271,14 @@ if len(x[mask]):
 kept = x[mask]
 |kept.mean() if kept.shape[0] > 0 else 0
 nn.LayerNorm(8, eps=1e-5)
+F.kl_div(x, y.softmax(-1)), F.kl_div(x, y.log_softmax(-1), log_target=True)
+nn.KLDivLoss(log_target=True)(x, y.log_softmax(-1))
+torch.distributions.Normal(x, F.softplus(y) + eps), torch.distributions.Normal(x, y)
+torch.logdet(x.T @ x + eps * torch.eye(3))
+torch.optim.Adam(y.half().parameters(), eps=1e-4), torch.optim.SGD(y.half().parameters())
+torch.sigmoid(x) ** torch.arange(4, dtype=torch.float)
+with torch.autocast("cuda", dtype=torch.float16):
+    F.linear(x, y).pow(2).sum()
 torch.autograd.set_detect_anomaly(False)
 torch.autograd.set_detect_anomaly(cfg.debug)
 import lightning; lightning.Trainer(detect_anomaly=flag)
@@ -333,7 +341,6 @@ torch.log(p / (1 - p + eps) + eps)
 torch.log(1 + p)
 torch.log1p(p)
 torch.log(x.abs() + y)
-torch.log(clamp_probabilities(p))
 torch.atanh(0.99 * (2 * p - 1))
 g = torch.exp(-((torch.arange(5) - 2) ** 2) / (2 * y**2)); g / g.sum()
 torch.log(y.exp())

@@ -19,9 +19,8 @@ x = fetch(); torch.log(x)
 undefined.log()
 """,
     Code.UNGUARDED_DIVISION: """
-x = torch.rand(3); x / x.sum()
-x = torch.randn(3); x / x.norm()
-x = np.random.randn(3); x / x.std()
+x = fetch(); x / x.norm(dim=1)
+x = fetch(); (x - x.mean(0)) / x.std(0)
 x = np.zeros(3); x / np.linalg.norm(x)
 x = torch.tensor([1.0, 1.0]); x / x.std()
 x = torch.tensor([0.0, 1.0]); 1 / x
@@ -35,7 +34,7 @@ x = torch.linspace(-1, 1, 5); x.sqrt()
 x = torch.randn(3); x.sqrt()
 x = torch.zeros(3, requires_grad=True); x.sqrt()
 x = torch.zeros(3); x.requires_grad = True; x.sqrt()
-torch.sqrt(((u - v) ** 2).sum())
+w = torch.zeros(3, requires_grad=True); torch.sqrt(((u - w) ** 2).sum(1))
 """,
     Code.LOG_OF_SOFTMAX: """
 x = torch.randn(3, 3); torch.log(torch.softmax(x, 1))
@@ -52,6 +51,8 @@ np.exp(u) / np.sum(np.exp(u))
     Code.INVERSE_TRIG_DOMAIN: "x = torch.tensor([2.0, 1.0]); x.acos()",
 }
 SAFE = """
+x = torch.rand(3); x / x.sum(); x = torch.randn(3); x / x.norm(); x = np.random.randn(3); x / x.std()
+torch.sqrt(((u - v) ** 2).sum(1))
 x = torch.randn(3, 3); x.log_softmax(1); x / (x.norm() + 1e-8); x.abs().sqrt(); x.exp().log()
 x = torch.rand(3) + 0.1; x.log(); x / x.sum()
 x = torch.zeros(3, requires_grad=False); x.sqrt()

@@ -7,22 +7,24 @@ import math
 
 import libcst as cst
 
-from fastnan_lint.analysis.interpreter import conventions
-from fastnan_lint.analysis.interpreter.applying import apply, some_of, where_it
-from fastnan_lint.analysis.interpreter.functions import follow, instance_attribute
+from fastnan_lint.analysis.interpreter import conventions, imports
+from fastnan_lint.analysis.interpreter.applying import apply, detached, some_of, where_it
+from fastnan_lint.analysis.interpreter.functions import follow
 from fastnan_lint.analysis.interpreter.guesses import used_as_container
 from fastnan_lint.analysis.interpreter.machine import Interpreter
-from fastnan_lint.analysis.values.interval import AT_LEAST_ONE, NON_NEGATIVE, between, exactly
+from fastnan_lint.analysis.interpreter.surveys import instance_attribute
+from fastnan_lint.analysis.values.evidence import Origin, Texture
+from fastnan_lint.analysis.values.interval import AT_LEAST_ONE, between, exactly
 from fastnan_lint.analysis.values.narrowing import nonzero_count_key, size_key
-from fastnan_lint.analysis.values.objects import Class, Imported, Instance, Method, holding
+from fastnan_lint.analysis.values.objects import Class, Imported, InProject, Instance, Layer, Method, holding
 from fastnan_lint.analysis.values.precision import FLOAT16_MAX, FLOAT32_MAX
 from fastnan_lint.analysis.values.value import (
     NONE,
     NOT_A_NUMBER,
     UNKNOWN,
-    Evidence,
     Items,
     Kind,
+    OneOf,
     Source,
     Step,
     Value,
@@ -49,18 +51,36 @@ def read_name(run: Interpreter, node: cst.Name) -> Value:
     scope = run.frame.scope.owner_of(name)
     if scope is not None:
         value = run.state.slots.get((scope, name))
-        return run.unknown() if value is None else run.state.refine(value)
+        if value is not None:
+            return (
+                _resolved(run, value.ref, node) if type(value.ref) is InProject else run.state.refine(value)
+            )
+        if scope.outline is None:
+            return run.unknown()
     if name == "None":
         return NONE
     if name in ("True", "False"):
         return run.constant(name == "True", node)
+    module = run.frame.scope.module
+    if module.outline or (module.star_imports and name not in CUSTOMARY):
+        value = imports.global_of(run, module, name)
+        if value is not None:
+            return run.state.refine(value)
+        if module.outline and name in module.outline:
+            return imported(run, f".{name}", node)
     if name in CUSTOMARY:
         run.note_import(CUSTOMARY[name])
     return imported(run, CUSTOMARY.get(name, f"builtins.{name}"), node)
 
 
+def _resolved(run: Interpreter, name: InProject, node: cst.CSTNode) -> Value:
+    if name.member is None:
+        return holding(name)
+    return run.state.refine(imports.resolve(run, name) or imported(run, name.dotted, node))
+
+
 def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
-    """Return the value of a name from another file: a well-known constant, or else a setting.
+    """Return the value of a name whose definition is out of sight: a well-known constant, or else a setting.
 
     An undefined variable, as in a fragment of a notebook, is as unknown as a parameter.
     """
@@ -73,7 +93,9 @@ def imported(run: Interpreter, dotted: str, node: cst.CSTNode) -> Value:
         return run.unknown(_DTYPE_LIMITS.get(dotted, conventions.EPS))
     is_variable = module == "builtins" and not hasattr(builtins, name) and not name[1:].isupper()
     value = conventions.by_name(name) or (UNKNOWN if is_variable else conventions.SETTING)
-    run.literals[dotted] = value._replace(key=run.state.key(dotted), ref=Imported(dotted))
+    run.literals[dotted] = value._replace(
+        key=run.state.key(dotted), guessed=value.guessed and is_variable, ref=Imported(dotted)
+    )
     return run.literals[dotted]
 
 
@@ -86,12 +108,14 @@ def attribute_of(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
     name, state, ref = node.attr.value, run.state, base.ref
     if isinstance(ref, Imported):
         return imported(run, f"{ref.dotted}.{name}", node)
+    if isinstance(ref, InProject):
+        return _resolved(run, InProject(ref.outline, f"{ref.dotted}.{name}", name), node)
     key = state.key(".", base.key, name)
     value = state.slots.get(key)
     if value is None and isinstance(ref, Instance):
         value = instance_attribute(run, base, ref.of, name)
         if value is not None and isinstance(value.ref, Method) and value.ref.function.is_property:
-            return follow(run, value.ref.function, [base], {})
+            return follow(run, value.ref.function, [base], Step("", node, run.context, ())) or run.unknown()
     elif value is None and isinstance(ref, Class):
         value = next((cls.members[name] for cls in ref.lineage() if name in cls.members), None)
     elif isinstance(ref, Items) and name in ("values", "indices"):
@@ -114,8 +138,8 @@ def _array_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Valu
     if name in ("real", "imag"):
         return some_of(run, as_array(run, base), run.state.key(name, base.key))
     if name in _SAME_NUMBERS and (base.is_array or name not in ("values", "data")):
-        return as_array(run, base)._replace(grad=base.grad and name != "data")
-    return base._replace(grad=False) if name == "data" else None
+        return detached(as_array(run, base)) if name == "data" else as_array(run, base)
+    return detached(base) if name == "data" else None
 
 
 def _undefined_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
@@ -123,21 +147,28 @@ def _undefined_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> 
     if name == "variance" and base.source is Source.DATA:  # of a distribution
         return Value(
             Kind.TENSOR,
-            NON_NEGATIVE,
             grad=base.grad,
-            zero=Evidence("a variance", node, run.frame.module_index),
+            zero=run.evidence(Origin.ROUNDING, "a variance", node),
         )
+    if (isinstance(base.ref, Layer) or base.source is Source.DATA) and name in ("weight", "bias"):
+        return Value(Kind.TENSOR, grad=True, texture=Texture.DENSE)
     named = conventions.by_name(name)
     if base.source is Source.DATA:
-        return named or UNKNOWN._replace(grad=base.grad)
-    return named._replace(source=min(named.source, Source.SETTING)) if named else conventions.SETTING
+        return (
+            named._replace(guessed=False) if named else UNKNOWN._replace(grad=base.grad or not base.is_array)
+        )
+    return (
+        named._replace(source=min(named.source, Source.SETTING), guessed=False)
+        if named
+        else conventions.SETTING
+    )
 
 
 def as_array(run: Interpreter, value: Value, kind: Kind | None = None) -> Value:
     """Note that `value` was used as only a tensor or an array can be."""
     if value.kind is not Kind.UNKNOWN or not value.key:
         return value
-    run.state.kinds[value.key] = kind or (Kind.ARRAY if run.ambient == "numpy" else Kind.TENSOR)
+    run.state.kinds.write(value.key, kind or (Kind.ARRAY if run.ambient == "numpy" else Kind.TENSOR))
     return run.state.refine(value)
 
 
@@ -202,15 +233,26 @@ def element_of(run: Interpreter, base: Value, index: Value, node: cst.CSTNode) -
     if key in state.slots:
         return state.refine(state.slots[key])
     if base.kind is Kind.OTHER:
-        return run.unknown(conventions.SETTING)
+        return run.unknown(base if isinstance(base.ref, OneOf) else conventions.SETTING)
     if isinstance(index.ref, str) and base.kind is not Kind.SCALAR:
         entry = conventions.by_name(index.ref) or Value(source=base.source, grad=base.grad)
-        return state.refine(entry.numbered(key))
+        return state.refine(entry._replace(key=key, guessed=entry.guessed and base.source is Source.DATA))
     if isinstance(index.ref, Items) and run.ambient:
         base = as_array(run, base)
     if takes_everything(index):
         return base
     mask = mask_in(index)
+    is_counted = base.zero is not None and base.zero.origin in (Origin.COUNT, Origin.LABELS)
+    if (
+        mask is None
+        and is_counted
+        and base.zero
+        and index.source is Source.DATA
+        and index.kind is not Kind.SCALAR
+    ):
+        base = base._replace(
+            zero=base.zero._replace(origin=Origin.COINCIDENCE)
+        )  # `counts[labels]` counts itself
     return some_of(run, base, key) if mask is None else selected(run, base, mask, node)
 
 
@@ -218,7 +260,9 @@ def selected(run: Interpreter, base: Value, mask: Value, node: cst.CSTNode) -> V
     """Return the elements of `base` where `mask` holds. There may be none."""
     base = as_array(run, base)
     run.record(Step("index", node, run.context, [base, mask]), base)
-    kept = where_it(run, base, mask, True)._replace(selection=mask.key)
+    is_shown = mask.zero is not None and mask.texture is Texture.MASK
+    picked_by = run.evidence(Origin.COUNT, "a selection", node) if is_shown else None
+    kept = where_it(run, base, mask, True)._replace(selection=mask.key, picked_by=picked_by)
     key, occupied = run.state.key("[]", base.key, mask.key), mask.made_by("any")
     if occupied is not None and occupied.args[0].key == base.key:  # `mask[mask.any(1)]` has no empty row
         run.state.learn({nonzero_count_key(key, run.state): AT_LEAST_ONE})

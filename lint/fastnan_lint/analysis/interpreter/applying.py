@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import libcst as cst
+
 from fastnan_lint.analysis.interpreter.machine import Interpreter
 from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, TABLE
-from fastnan_lint.analysis.queries.relations import ancestry
+from fastnan_lint.analysis.operations.spellings import words
+from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.interval import AT_LEAST_ONE, NONZERO, UNIT, meet, whole_numbers
-from fastnan_lint.analysis.values.narrowing import OPPOSITE, TOTALS, facts_if, nonzero_count_key, size_key
+from fastnan_lint.analysis.values.narrowing import TOTALS, facts_if, nonzero_count_key, size_key
 from fastnan_lint.analysis.values.precision import round_number, round_range
 from fastnan_lint.analysis.values.state import Facts
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
+_KEPT_IN_FLOAT32 = words("pow sum prod cumsum exp expm1 log log1p norm softmax rsqrt cdist")  # by autocast
 _UNREPEATABLE = CREATIONS | {"linear", "dropout"}  # equal operands do not give equal results
 
 
@@ -26,10 +30,8 @@ def apply(run: Interpreter, step: Step) -> Value:
     elif step.name == "masked_fill":
         target, mask, fill = operands
         step.args = (where_it(run, target, mask, False), mask, fill)
-
-    elif step.name in OPPOSITE:
-        for operand in operands:
-            detached(run, operand)
+    elif step.name == "div" and operands[1].step and _has_an_element(run, operands[1].step):
+        step.args = (operands[0], operands[1].within(NONZERO))  # the test came after the sum
 
     result = entry.transfer(step)
     if step.name in _UNREPEATABLE:
@@ -41,15 +43,29 @@ def apply(run: Interpreter, step: Step) -> Value:
         result = result.numbered(state.key(step.name, *[value.key for value in step.args], *keywords))
     if step.name == "eq" and _is_among(operands[1], operands[0]):
         state.learn({nonzero_count_key(result.key, state): AT_LEAST_ONE})
+    if run.frame.autocast and result.kind is Kind.TENSOR:
+        if step.name in ("linear", "matmul", "addmm", "einsum"):
+            result = result._replace(dtype="float16")
+        elif step.name in _KEPT_IN_FLOAT32 and run.frame.autocast != "cpu":
+            step.args = [operands[0]._replace(dtype="float32"), *step.args[1:]]
+            result = entry.transfer(step).numbered(result.key)
     if result.grad and not run.frame.grad_enabled:
         result = result._replace(grad=False)
     if step.name in REDUCTIONS or step.name == "mse_loss":
         step.count = state.facts.get(size_key(operands[0], state))
-        magnitude = operands[0].made_by("abs", "pow")
-        tested = [operands[0], *(magnitude.args[:1] if magnitude else ())]
-        if step.name in TOTALS and any(nonzero_count_key(x.key, state) in state.facts for x in tested):
+        if _has_an_element(run, step):
             result = result.within(NONZERO)
     return run.record(step, state.refine(result))
+
+
+def _has_an_element(run: Interpreter, total: Step) -> bool:
+    """Tell a sum, norm or maximum of something that a test has shown not to be all zeros."""
+    if total.name not in TOTALS:
+        return False
+    magnitude = total.args[0].made_by("abs", "pow")
+    tested = [total.args[0], *(magnitude.args[:1] if magnitude else ())]
+    counts = (run.state.facts.get(nonzero_count_key(x.key, run.state)) for x in tested)
+    return any(count is not None and not count.zero for count in counts)
 
 
 def _is_among(element: Value, whole: Value) -> bool:
@@ -58,12 +74,10 @@ def _is_among(element: Value, whole: Value) -> bool:
     return whole.key == (extreme.args[0].key if extreme else element.part_of)
 
 
-def detached(run: Interpreter, value: Value) -> Value:
-    """Return `value` without its gradient. None reaches the steps of this statement that made it, either."""
-    for source in ancestry(value) if value.grad else ():
-        step = source.step
-        if step is not None and step.context.statement is run.frame.statement:
-            step.result = step.result._replace(grad=False)
+def detached(value: Value) -> Value:
+    """Return `value` without its gradient."""
+    if value.step is not None:
+        value.step.detached = True
     return value._replace(grad=False)
 
 
@@ -86,10 +100,17 @@ def cast(run: Interpreter, step: Step, dtype: str | None) -> Value:
     """Return the first operand as another dtype. It keeps its key, so tests of one hold for the other."""
     value = step.args[0]
     if value.dtype == "bool" or dtype == "bool":
-        zero = value.zero or (step.evidence("a mask") if value.source is Source.DATA else None)
+        is_shown = value.dtype == "bool" and value.texture is Texture.MASK
+        origin = Origin.MASK if is_shown else Origin.LABELS
+        zero = value.zero or (step.evidence(origin, "a mask") if value.source is Source.DATA else None)
         bounds = (meet(value.range, UNIT) if value.dtype == "bool" else None) or UNIT
         return value._replace(
-            dtype=dtype, range=bounds, zero=zero if bounds.zero else None, grad=False, margin=0.0
+            dtype=dtype,
+            range=bounds,
+            zero=zero if bounds.zero else None,
+            grad=False,
+            margin=0.0,
+            texture=max(value.texture, Texture.LABELS),
         )
     if dtype == "int":
         return value._replace(dtype=dtype, range=whole_numbers(value.range), grad=False)
@@ -97,7 +118,9 @@ def cast(run: Interpreter, step: Step, dtype: str | None) -> Value:
         step.name = "half"
         run.record(step, value)
     if value.margin and not round_number(value.margin, dtype):
-        value = value._replace(margin=0.0, lost_eps=step.evidence(f"eps rounded away in {dtype}"))
+        value = value._replace(
+            margin=0.0, lost_eps=step.evidence(Origin.LOST_EPS, f"eps rounded away in {dtype}")
+        )
     return value._replace(dtype=dtype, range=round_range(value.range, dtype))
 
 
@@ -107,3 +130,13 @@ def some_of(run: Interpreter, value: Value, key: int) -> Value:
         value = value._replace(zero=None, negative=None)
     whole = (value.part_of or value.key) if value.is_array else 0
     return run.state.refine(value._replace(key=key, part_of=whole, ref=None))
+
+
+def trained(run: Interpreter, value: Value, node: cst.CSTNode) -> Value:
+    """Training takes a tensor anywhere, whatever it starts as."""
+    if value.source is Source.DATA and value.texture is not Texture.DENSE:  # an input that wants its gradient
+        return value._replace(grad=True)
+    drift = run.evidence(Origin.DRIFT, Origin.DRIFT.words, node)
+    return run.state.fresh(
+        Value(Kind.TENSOR, grad=True, dtype=value.dtype, negative=drift, texture=Texture.DENSE)
+    )

@@ -14,11 +14,13 @@ from fastnan_lint.analysis.interpreter.access import (
     read_index,
     takes_everything,
 )
-from fastnan_lint.analysis.interpreter.applying import apply, some_of
+from fastnan_lint.analysis.interpreter.applying import apply, some_of, trained
 from fastnan_lint.analysis.interpreter.machine import Interpreter
+from fastnan_lint.analysis.queries.relations import ancestry
+from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.interval import ANY
 from fastnan_lint.analysis.values.objects import Instance, holding
-from fastnan_lint.analysis.values.value import Items, Kind, Source, Step, Value, join
+from fastnan_lint.analysis.values.value import NONE, Items, Kind, Source, Step, Value, join
 
 # A write to what these return is a write to their receiver.
 _VIEWS = frozenset({"detach", "view", "view_as", "squeeze", "unsqueeze", "t"})
@@ -32,7 +34,7 @@ def assign(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
             update(run, target.value, value)
         elif target.attr.value == "requires_grad" and value.range.constant == 1:
             if (tensor := run.evaluate(target.value)).is_array:
-                update(run, target.value, tensor._replace(grad=True, source=Source.DATA))
+                update(run, target.value, trained(run, tensor, target))
         else:
             store_attribute(run, run.evaluate(target.value), target.attr.value, value)
     elif isinstance(target, cst.Subscript):
@@ -42,23 +44,42 @@ def assign(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
 
 
 def _as_named(value: Value, name: str) -> Value:
-    """Let a name such as `eps` or `mask` speak for a value that came from another file."""
-    if value.kind is not Kind.UNKNOWN or value.step is not None or value.range != ANY:
-        return value
+    """Let a name such as `eps` or `mask` speak for a value whose making is out of sight."""
     named = conventions.by_name(name)
-    return value if named is None else named._replace(key=value.key, ref=value.ref)
+    if named is None:
+        return value
+    is_opaque = value.kind is Kind.UNKNOWN and value.step is None and value.range == ANY
+    if not is_opaque or named.texture in (Texture.STEADY, Texture.DENSE):
+        return value._replace(texture=value.texture or named.texture) if value.dtype != "bool" else value
+    if named.kind is Kind.UNKNOWN:
+        named = named._replace(source=min(named.source, value.source))
+    return named._replace(key=value.key, ref=value.ref, guessed=named.guessed and value.source is Source.DATA)
 
 
 def store_attribute(run: Interpreter, base: Value, name: str, value: Value) -> None:
     key = run.state.key(".", base.key, name)
     run.state.slots.write(key, _as_named(value, name))
-    function = run.survey.function
-    if isinstance(base.ref, Instance) and function is not None and base.ref.of is function.owner:
-        run.survey.stored[name] = key
+    run.let_escape(value)
+    if isinstance(base.ref, Instance):
+        run.survey.stored[base.ref.of, name] = key
+
+
+def note_filled(run: Interpreter, target: cst.BaseExpression) -> None:
+    """Note that something may write to the tensor that `target` reads, or to a view of it."""
+    filled = run.frame.scope.module.filled
+    while isinstance(target, cst.Attribute | cst.Subscript | cst.Call):
+        if isinstance(target, cst.Attribute):
+            filled.add(target.attr.value)
+        target = target.func if isinstance(target, cst.Call) else target.value
+    if isinstance(target, cst.Name) and (scope := run.frame.scope.owner_of(target.value)) is not None:
+        for value in ancestry(run.state.slots.get((scope, target.value), NONE), through=("join",)):
+            if value.step is not None:
+                value.step.filled = True
 
 
 def update(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
     """Change in place the tensor that `target` reads."""
+    note_filled(run, target)
     while isinstance(target, cst.Call) and isinstance(target.func, cst.Attribute):
         method = target.func.attr.value
         if not method.endswith("_") and method not in _VIEWS:
@@ -71,6 +92,7 @@ def update(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
 
 
 def append(run: Interpreter, target: cst.BaseExpression, items: Items, value: Value) -> None:
+    run.let_escape(value)
     joined = join(items.any_one, value) if items.values else value
     update(run, target, run.unknown(holding(Items([joined], repeated=True))))
 
@@ -81,6 +103,8 @@ def _store_element(run: Interpreter, target: cst.Subscript, value: Value) -> Non
         append(run, target.value, base.ref, value)
         return
     mask = mask_in(index)
+    if not base.is_array:
+        run.let_escape(value)
     if base.kind is not Kind.OTHER and value.kind is not Kind.OTHER and not isinstance(index.ref, str):
         if mask is not None:
             base = apply(run, Step("masked_fill", target, run.context, [base, mask, value]))

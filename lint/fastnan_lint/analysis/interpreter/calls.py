@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import libcst as cst
 
 from fastnan_lint.analysis.interpreter import conventions, guesses
 from fastnan_lint.analysis.interpreter.access import as_array, attribute_of, shape_of
+from fastnan_lint.analysis.interpreter.applying import detached
 from fastnan_lint.analysis.interpreter.assignment import append, store_attribute, update
-from fastnan_lint.analysis.interpreter.functions import follow, instance_attribute
-from fastnan_lint.analysis.interpreter.library import KNOWN, call_library
+from fastnan_lint.analysis.interpreter.functions import follow
+from fastnan_lint.analysis.interpreter.library import KNOWN, call_library, dtype_named
 from fastnan_lint.analysis.interpreter.machine import Interpreter
 from fastnan_lint.analysis.interpreter.python_builtins import BUILTINS
+from fastnan_lint.analysis.interpreter.surveys import instance_attribute
 from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, UNARY, spellings
+from fastnan_lint.analysis.values.activity import Stage
+from fastnan_lint.analysis.values.evidence import Origin, Texture
+from fastnan_lint.analysis.values.names import dotted_text
 from fastnan_lint.analysis.values.objects import Class, Function, Imported, Instance, Layer, Method, holding
+from fastnan_lint.analysis.values.precision import DTYPES
 from fastnan_lint.analysis.values.value import (
     NONE,
     NOT_A_NUMBER,
@@ -20,6 +28,7 @@ from fastnan_lint.analysis.values.value import (
     Items,
     Kind,
     Library,
+    OneOf,
     Source,
     Step,
     Value,
@@ -43,6 +52,9 @@ _OPERAND_KEYWORDS = (
 _CONFIGURING_KEYWORDS = frozenset({"eps", "detect_anomaly"})
 # Strings, sets, dicts and regular expressions have these methods too.
 _COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "sort", "size", "to", "type"})
+_MODULE_CASTS = frozenset({"to", "cuda", "cpu", "half", "float", "bfloat16", "double", "eval", "train"})
+# Graph libraries sum by index with these, and leave 0 where no index points.
+_SUMS_BY_INDEX = frozenset({"degree", "scatter_add", "scatter_sum", "segment_sum"})
 _REDUCING = REDUCTIONS - {"size"}
 _ON_TENSORS = UNARY | _REDUCING | {"softmax"}  # torch refuses a number as their operand
 _KIND_OF: dict[Library | None, Kind] = {"torch": Kind.TENSOR, "numpy": Kind.ARRAY}
@@ -57,20 +69,34 @@ def evaluate_call(run: Interpreter, node: cst.Call) -> Value:
     step = _arguments(run, node)
     if name in guesses.SPREADS and not isinstance(receiver.ref, Imported):
         receiver = guesses.measured(receiver, func.value)
+    if name == "backward":
+        run.frame.activity.stage = Stage.TRAINING
+    elif name == "parameters":  # they have their module's dtype
+        if run.frame.activity.stage is Stage.SETUP and not isinstance(run.frame.statement, cst.Assign):
+            run.frame.scope.module.filled.add("*")
+        return run.unknown(UNKNOWN._replace(dtype=receiver.dtype, texture=Texture.DENSE))
+    elif isinstance(receiver.ref, Layer | Instance) and name in _MODULE_CASTS:
+        return _cast_module(receiver, name, step)
     if _is_array_method(run, receiver, name, step):
         return _call_method(run, receiver, func, step)
     if isinstance(receiver.ref, Items) and name in ("append", "extend") and step.args:
         append(run, func.value, receiver.ref, step.args[0])
-    elif isinstance(receiver.ref, Layer) and name in ("to", "cuda", "eval", "train"):
-        return receiver
     elif name in ("register_buffer", "register_parameter") and len(step.args) > 1:
         if isinstance(step.args[0].ref, str):
             store_attribute(run, receiver, step.args[0].ref, step.args[1])
     elif name == "get" and step.args and isinstance(step.args[0].ref, str):
         default = step.arg(1)
         return run.unknown(conventions.by_name(step.args[0].ref) or default or conventions.SETTING)
+    elif name in ("named_parameters", "state_dict") and run.frame.activity.stage is Stage.SETUP:
+        run.frame.scope.module.filled.add("*")
+    run.let_escape(receiver)
     step.name = name
     return _call(run, attribute_of(run, receiver, func), step)
+
+
+def _cast_module(module: Value, method: str, step: Step) -> Value:
+    dtypes = [DTYPES.get(method), *map(dtype_named, (*step.args, *step.keywords.values()))]
+    return module._replace(dtype=next(filter(None, dtypes), module.dtype))
 
 
 def _arguments(run: Interpreter, node: cst.Call) -> Step:
@@ -90,22 +116,29 @@ def _arguments(run: Interpreter, node: cst.Call) -> Step:
 
 def _call(run: Interpreter, callee: Value, step: Step) -> Value:
     ref = callee.ref
+    if isinstance(ref, OneOf):
+        return run.either([_call(run, holding(choice), replace(step, users=[])) for choice in ref.choices])
     if isinstance(ref, Instance):
         entry = instance_attribute(run, callee, ref.of, "__call__")
         ref = (entry or instance_attribute(run, callee, ref.of, "forward") or NONE).ref
     if isinstance(ref, Function):
         bound = [holding(ref.owner)] if "classmethod" in ref.decorators else []
-        return follow(run, ref, [*bound, *step.args], step.keywords)
+        return follow(run, ref, [*bound, *step.args], step) or _opaque(run, ref.name, step)
     if isinstance(ref, Method):
-        return follow(run, ref.function, [ref.receiver, *step.args], step.keywords)
+        followed = follow(run, ref.function, [ref.receiver, *step.args], step)
+        return followed or _opaque(run, ref.function.name, step, is_network=isinstance(callee.ref, Instance))
     if isinstance(ref, Class):
         return run.unknown(holding(Instance(ref)))
     if isinstance(ref, Layer):
         step.name, step.library = ref.operation, "torch"
-        return call_library(run, step) or run.unknown()
+        step.keywords = {**ref.options, **step.keywords}
+        return call_library(run, step) or run.observe(step, _opaque(run, "", step))
     if isinstance(ref, Imported):
         return _call_imported(run, ref.dotted, step)
-    return _opaque(run, step.name, step)
+    # What is called, and was neither defined nor imported, is mostly a network: `self.encoder`, or `model`.
+    func = step.node.func if isinstance(step.node, cst.Call) else None
+    is_network = isinstance(func, cst.Name) or (dotted_text(func) or "").rpartition(".")[0] == "self"
+    return _opaque(run, step.name, step, is_network=is_network and run.ambient == "torch")
 
 
 def _call_imported(run: Interpreter, dotted: str, step: Step) -> Value:
@@ -119,30 +152,39 @@ def _call_imported(run: Interpreter, dotted: str, step: Step) -> Value:
         return step.args[0]
     found = spellings.library_function(dotted)
     if found is None:
-        return _opaque(run, dotted, step)
+        unknown, step.library = _opaque(run, dotted, step), spellings.library_of(dotted)
+        step.name = spellings.canonical(name)[0]
+        if name in _SUMS_BY_INDEX:
+            step.name, none = "index_add", step.evidence(Origin.COUNT, name)
+            return run.record(step, unknown._replace(kind=Kind.TENSOR, zero=none, texture=Texture.MASK))
+        return run.observe(step, unknown) if step.library else unknown
     step.library, spelling = found
     result = _call_spelled(run, spelling, step)
     if result is None:
         result = _opaque(run, dotted, step)
-        return result if name[:1].isupper() else _of_library(result, step)
+        result = result if name[:1].isupper() else _of_library(result, step)
+        return run.observe(step, result)
     return result
 
 
-def _opaque(run: Interpreter, dotted: str, step: Step) -> Value:
+def _opaque(run: Interpreter, dotted: str, step: Step, *, is_network: bool = False) -> Value:
     """Return the result of a function that the analysis cannot see into."""
     if not _CONFIGURING_KEYWORDS.isdisjoint(step.keywords):
-        step.name, step.library = "configure", "torch" if dotted.startswith(("torch.", "fastai.")) else None
-        run.record(step, NONE)
+        library: Library | None = "torch" if dotted.startswith(("torch.", "fastai.")) else None
+        run.record(replace(step, name="configure", library=library, users=[]), NONE)
+    is_setup = run.frame.activity.stage is Stage.SETUP
+    for arg in (*step.args, *step.keywords.values()):
+        if arg.step is not None and is_setup:
+            arg.step.filled = True
+        if dotted == "builtins.print":
+            detached(arg)
+        else:
+            run.let_escape(arg)
     name = dotted.rpartition(".")[2]
-    if step.args and step.args[0].source is Source.DATA and conventions.is_measure(name):
-        grad = any(arg.grad for arg in step.args)
-        return run.unknown(
-            Value(_KIND_OF.get(run.ambient, Kind.UNKNOWN), grad=grad, zero=step.evidence(name))
-        )
-    if step.args and conventions.is_guard(name):
-        return run.unknown(Value(grad=step.args[0].grad, margin=1.0, capped=True))
     named = None if conventions.is_initial(name) else conventions.by_name(name)
-    return run.unknown(named if named is not None and named.kind is not Kind.OTHER else UNKNOWN)
+    if named is not None and named.kind is not Kind.OTHER:
+        return run.unknown(named)
+    return run.unknown(UNKNOWN._replace(texture=Texture.DENSE) if is_network and step.args else UNKNOWN)
 
 
 def _of_library(result: Value, step: Step) -> Value:
@@ -163,7 +205,7 @@ def _is_array_method(run: Interpreter, receiver: Value, spelling: str, step: Ste
         if not is_method or has_operand or not guesses.is_undefined(receiver):
             return False
     if name not in KNOWN:
-        return in_place
+        return in_place or (name in run.watched and name.islower())
     if name in UNARY and (step.args or step.keywords or not (receiver.is_array or run.ambient)):
         return False
     return receiver.is_array or name == "astype" or not any(isinstance(arg.ref, str) for arg in step.args)
@@ -198,8 +240,10 @@ def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: S
     if result is None:
         source = max(arg.source for arg in step.args) if step.in_place else receiver.source
         result = run.unknown(Value(receiver.kind, source=source, grad=receiver.grad))
+        run.let_escape(receiver)
         if step.in_place:
             update(run, func.value, result)
+        result = run.observe(step, result)
     return result
 
 

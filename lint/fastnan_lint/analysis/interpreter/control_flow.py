@@ -11,6 +11,7 @@ from fastnan_lint.analysis.interpreter.access import any_element
 from fastnan_lint.analysis.interpreter.assignment import assign
 from fastnan_lint.analysis.interpreter.functions import NO_GRAD
 from fastnan_lint.analysis.interpreter.machine import Executors, Interpreter
+from fastnan_lint.analysis.values.activity import Activity, Stage
 from fastnan_lint.analysis.values.interval import Interval, widen
 from fastnan_lint.analysis.values.names import dotted_text
 from fastnan_lint.analysis.values.narrowing import facts_if, known_truth
@@ -97,6 +98,9 @@ def _loop(run: Interpreter, node: cst.For | cst.While) -> bool:
         run.execute(node.body)
         return True
 
+    activity = run.frame.activity
+    if activity.stage in (Stage.SETUP, Stage.SCRIPT):  # it may turn out to be the training loop
+        run.frame.activity = Activity(activity.stage)
     run.loops_entered = entered = run.loops_entered + 1
     rehearsing, run.rehearsing = run.rehearsing, True
     kept, returns = len(steps), len(run.frame.returns)
@@ -114,6 +118,7 @@ def _loop(run: Interpreter, node: cst.For | cst.While) -> bool:
         del steps[kept:], run.frame.returns[returns:]
         changes = _branch(run, {}, one_pass) or changes
     _merge(run, [Changes(changes.slots, {}), Changes({}, {})])
+    run.frame.activity = activity
     if isinstance(node, cst.While):
         run.frame.statement, kept = node, len(steps)
         state.learn(facts_if(run.evaluate(node.test), False, state))
@@ -156,7 +161,7 @@ def _match(run: Interpreter, node: cst.Match) -> bool:
 
 def _with(run: Interpreter, node: cst.With) -> bool:
     frame = run.frame
-    outer = frame.grad_enabled, frame.errors_expected
+    outer = frame.grad_enabled, frame.errors_expected, frame.autocast
     for item in node.items:
         run.evaluate(item.item)
         if item.asname is not None:
@@ -164,18 +169,26 @@ def _with(run: Interpreter, node: cst.With) -> bool:
         if isinstance(item.item, cst.Call):
             switch_mode(run, item.item)
     continues = run.execute(node.body)
-    frame.grad_enabled, frame.errors_expected = outer
+    frame.grad_enabled, frame.errors_expected, frame.autocast = outer
     return continues
 
 
 def switch_mode(run: Interpreter, call: cst.Call) -> None:
-    """Follow a call that turns gradients on or off, or that tells NumPy to expect a division by 0."""
+    """Follow a call that turns gradients or autocast on or off, or tells NumPy to expect a division by 0."""
     name = (dotted_text(call.func) or "").rpartition(".")[2]
     is_off = bool(call.args) and dotted_text(call.args[0].value) == "False"
     if name in NO_GRAD:
         run.frame.grad_enabled = is_off
     elif name in ("enable_grad", "set_grad_enabled"):
         run.frame.grad_enabled = not is_off
+    elif name == "autocast":
+        options = {dotted_text(arg.keyword): arg.value for arg in reversed(call.args)}
+        device = options.get("device_type", options.get(None))
+        is_half = (dotted_text(options.get("dtype")) or "").endswith((".float16", ".half"))
+        is_on = is_half and dotted_text(options.get("enabled")) != "False"
+        run.frame.autocast = (
+            (device.raw_value if isinstance(device, cst.SimpleString) else "cuda") if is_on else None
+        )
     elif name in ("errstate", "seterr"):
         modes = [arg.value.raw_value for arg in call.args if isinstance(arg.value, cst.SimpleString)]
         run.frame.errors_expected = "ignore" in modes

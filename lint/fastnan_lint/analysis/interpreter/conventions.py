@@ -1,4 +1,7 @@
-"""What names and annotations say about a value that the source does not define."""
+"""What names and annotations say about a value that the source does not define.
+
+A name is a guess: it moves the confidence of a finding, and never proves that an operand is safe.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,8 @@ from functools import lru_cache
 
 import libcst as cst
 
+from fastnan_lint.analysis.values.activity import Stage
+from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.interval import ANY, AT_LEAST_ONE, POSITIVE, between
 from fastnan_lint.analysis.values.names import dotted_text
 from fastnan_lint.analysis.values.value import EPS_LIMIT, NOT_A_NUMBER, UNKNOWN, Kind, Source, Value, scalar
@@ -16,12 +21,18 @@ EPS = scalar(between(1e-6, EPS_LIMIT))
 SETTING = Value(source=Source.SETTING)
 _CONFIG_SCALAR = scalar(ANY)
 _UNTRAINED = Value()  # data that no gradient flows into
-_MASK = Value(dtype="bool")
+_LABELS = Value(texture=Texture.LABELS)
+_MASK = _LABELS._replace(dtype="bool")
+_DENSE = UNKNOWN._replace(texture=Texture.DENSE)
+_STEADY = UNKNOWN._replace(texture=Texture.STEADY)
 
 _BY_NAME = [
-    (re.compile(pattern, re.IGNORECASE), value)
+    (re.compile(pattern, re.IGNORECASE), value._replace(guessed=value.kind is Kind.SCALAR))
     for pattern, value in [
-        (r"(^|_)(eps|epsilon|tiny|small|jitter|smooth|fudge)\d*(_|$)", EPS),
+        (
+            r"(^|_)(eps|epsilon|jitter|fudge)\d*(_|$)|(^|_)(tiny|small|smooth)(_(val|num|const|nr|dr|term|factor).*)?$",
+            EPS,
+        ),
         (r"^(n|num|nb)_|^[ndk]$|(^|_)(size|dims?|len|steps|channels|classes|heads|bs)$", SIZE),
         (r"^d_(?!.*(real|fake|loss|logit|prob|pred|score))", SIZE),  # a width, unless of a discriminator
         (r"(^|_)(temp|temperature|tau|lr|rate)$", scalar(POSITIVE)),
@@ -29,19 +40,44 @@ _BY_NAME = [
         (r"(^|_)(path|dir|folder|root|filename|fname|dest|name)$", NOT_A_NUMBER),
         (r"(^|_)(causal|future|subsequent|tril|triu)_mask$", _MASK._replace(source=Source.FIXED)),
         (r"(^|_)masks?_?\d?$|^(valid|keep)$", _MASK),
-        (r"(^|_)(targets?|targs?|labels?|gt|true|lengths|counts?|grads?)(_|$)", _UNTRAINED),
+        (
+            r"(^|_)(targets?|targs?|labels?|gt|true|truth|counts?|deg|degs|degrees|tp|fp|fn|tn|onehot|adj|rewards|returns|advantages|advs?)(_|$)",
+            _LABELS,
+        ),
+        (
+            r"(^|_)(feats?|features?|embs?|embeds?|embeddings?|query|queries|keys?|hidden|latents?|rays|viewdirs|quats?|quaternions?)\d?(_|$)",
+            _DENSE,
+        ),
+        (r"(^|_)(lengths|lens|grads?)(_|$)", _UNTRAINED),
+        (
+            r"(^|_)(alphas?|betas?|sigmas?|abar|snr|cumprod|t|timesteps?|kernel|freqs?|edges|bins|priors?)(_|$)"
+            r"|class_weights?|dataset|(^|_)train(_|$)",
+            _STEADY,
+        ),
     ]
 ]
-
-_GUARD = re.compile(r"clamp|clip|(^|_)safe|stabili[sz]e|positive|nonzero|(lower|upper)_?bound", re.IGNORECASE)
-# A running average of squares is an optimizer's or a normalizer's state, which no gradient flows into.
-_SQUARE = re.compile(
-    r"^(?!.*(avg|running|moving))(.*_)?(var|variance|sq|sqr|squared?)(_|$)|^(r|d|dist|norm|theta|sigma)2$"
-)
-_MEASURE = re.compile(
-    r"^(?!.*(safe|stable|clamp|clip|log|layer|batch_norm|group))(.*_)?"
-    r"((l2|sq|squared|vector)_?norm|std|var|variance|sum|dist|distances?|areas?|magnitude|energy|dot)\d?(_|$)"
-)
+_STAGES = [
+    (re.compile(rf"(^|_)({words})(_|\d|$)"), stage)
+    for words, stage in [
+        (
+            "init|initiali[sz]e|reset|setup|build|create|load|save|read|write|parse|export|convert|prepare|"
+            "preprocess(ing)?|plot(ting)?|draw|viz|vis|visuali[sz]\\w+|show|display|print|report|"
+            "summar\\w+|main|demo|schedule|^test_\\w+",
+            Stage.SETUP,
+        ),
+        (
+            "forward|loss(es)?|criterion|penalty|regulari[sz]\\w+|objective|elbo|nll|kld?|log_prob|"
+            "train|training_step|learn|backward",
+            Stage.TRAINING,
+        ),
+        (
+            "metrics?|scores?|eval|evaluat\\w+|valid|validat\\w+|test|accuracy|precision|recall|m?iou|dice|f1|"
+            "jaccard|psnr|errors?|rmse|mape",
+            Stage.METRIC,
+        ),
+    ]
+]
+_WORD_START = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
 _BY_TYPE = {
     "int": SIZE,
@@ -49,7 +85,7 @@ _BY_TYPE = {
     "bool": _CONFIG_SCALAR,
     "ndarray": Value(Kind.ARRAY),
     "NDArray": Value(Kind.ARRAY),
-    "BoolTensor": Value(Kind.TENSOR, between(0, 1), dtype="bool"),
+    "BoolTensor": Value(Kind.TENSOR, between(0, 1), dtype="bool", texture=Texture.LABELS),
     "LongTensor": Value(Kind.TENSOR, dtype="int"),
     "HalfTensor": Value(Kind.TENSOR, grad=True, dtype="float16"),
     **dict.fromkeys(["Tensor", "FloatTensor", "Parameter"], Value(Kind.TENSOR, grad=True)),
@@ -70,20 +106,10 @@ def is_initial(name: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def is_measure(function: str) -> bool:
-    """Tell from a function's name that it gives a length, a spread or a total, which is 0 for some input."""
-    return _MEASURE.search(function) is not None
-
-
-@lru_cache(maxsize=4096)
-def is_guard(function: str) -> bool:
-    """Tell from a function's name that it keeps its result in a safe range."""
-    return _GUARD.search(function) is not None
-
-
-def names_a_square(node: cst.BaseExpression) -> bool:
-    """Tell a variable such as `var`, `dist_sq` or `theta2`."""
-    return isinstance(node, cst.Name) and _SQUARE.search(node.value) is not None
+def stage_named(name: str) -> Stage | None:
+    """Return the stage that a function, a class or a file serves, if its name tells."""
+    words = _WORD_START.sub("_", name).lower()
+    return next((stage for pattern, stage in _STAGES if pattern.search(words)), None)
 
 
 def by_annotation(node: cst.BaseExpression) -> Value | None:
@@ -102,12 +128,16 @@ def declared(name: str, annotation: cst.Annotation | None, otherwise: Value = UN
     """Return what a parameter holds, from its annotation and its name."""
     named, typed = by_name(name), by_annotation(annotation.annotation) if annotation else None
     if typed is None:
-        return named or otherwise
+        if named is not None and otherwise.source is not Source.DATA:
+            return named._replace(source=min(named.source, otherwise.source), guessed=False)
+        return named._replace(kind=otherwise.kind) if named in (_STEADY, _DENSE) else named or otherwise
     if named is None:
         return typed._replace(source=min(typed.source, otherwise.source))
-    if typed.is_array and named in (_MASK, _UNTRAINED):
-        return typed._replace(grad=False, dtype=typed.dtype or named.dtype)
-    return named if typed.kind is named.kind else typed
+    if typed.is_array and named in (_MASK, _LABELS, _UNTRAINED, _STEADY, _DENSE):
+        return typed._replace(
+            grad=typed.grad and named.grad, dtype=typed.dtype or named.dtype, texture=named.texture
+        )
+    return named._replace(guessed=False) if typed.kind is named.kind else typed
 
 
 def _last_word(node: cst.BaseExpression) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from math import inf
 
 import libcst as cst
 
 from fastnan_lint.analysis.interpreter import access
-from fastnan_lint.analysis.interpreter.applying import apply
+from fastnan_lint.analysis.interpreter.applying import apply, detached
 from fastnan_lint.analysis.interpreter.assignment import assign
 from fastnan_lint.analysis.interpreter.calls import evaluate_call
 from fastnan_lint.analysis.interpreter.functions import define
@@ -22,11 +23,14 @@ from fastnan_lint.analysis.values.value import (
     NONE,
     NOT_A_NUMBER,
     UNKNOWN,
+    Callee,
     Items,
     Kind,
+    OneOf,
     Source,
     Step,
     Value,
+    join,
     scalar,
 )
 
@@ -68,7 +72,7 @@ def operate(
     if name is None:
         return run.unknown(Value(operands[0].kind, source=operands[0].source))
     if name == "div" and operands[0].kind is Kind.OTHER and operands[0].ref is None and operands[1].zero:
-        operands = [run.unknown(), operands[1]]  # named like a path, as `ray_dir` is, but divided by a number
+        operands = [UNKNOWN.numbered(operands[0].key), operands[1]]  # `ray_dir` only reads as a path
     for operand in operands:
         if operand.kind is Kind.OTHER:
             return _on_objects(run, name, operands)
@@ -203,7 +207,7 @@ def _formatted(run: Interpreter, node: cst.FormattedString | cst.ConcatenatedStr
     for string in (*strings, rest):
         for part in string.parts if isinstance(string, cst.FormattedString) else ():
             if isinstance(part, cst.FormattedStringExpression):
-                run.evaluate(part.expression)
+                detached(run.evaluate(part.expression))
     return run.unknown(NOT_A_NUMBER)
 
 
@@ -219,11 +223,16 @@ def _sequence(run: Interpreter, node: cst.Tuple | cst.List | cst.Set) -> Value:
 
 
 def _dictionary(run: Interpreter, node: cst.Dict) -> Value:
-    result = run.unknown()
+    result, values = run.unknown(), []
     for element in node.elements:
         value = run.evaluate(element.value)
+        run.let_escape(value)
+        values.append(value)
         if isinstance(element, cst.DictElement):
             run.state.slots.write(run.state.key("[]", result.key, run.evaluate(element.key).key), value)
+    if values and all(isinstance(value.ref, Callee) for value in values):  # a table to pick a helper from
+        table = reduce(join, values)
+        return table.numbered(result.key) if isinstance(table.ref, OneOf) else result
     return result
 
 
@@ -248,6 +257,7 @@ def _comprehension(
     state.undo(mark)
     frame.scope = outer
     if isinstance(node, cst.DictComp):
+        run.let_escape(element)
         return run.unknown()
     return run.unknown(holding(Items([element], repeated=True))._replace(selection=selection))
 
@@ -260,7 +270,7 @@ def _named(run: Interpreter, node: cst.NamedExpr) -> Value:
 
 def _yield(run: Interpreter, node: cst.Yield) -> Value:
     if node.value is not None:
-        run.evaluate(node.value.item if isinstance(node.value, cst.From) else node.value)
+        run.let_escape(run.evaluate(node.value.item if isinstance(node.value, cst.From) else node.value))
     return run.unknown()
 
 

@@ -1,30 +1,43 @@
-"""Functions and classes: each is surveyed on its own, and a call to one in the same file is followed."""
+"""Functions and classes: defining them, and following a call."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 import libcst as cst
 
 from fastnan_lint.analysis.interpreter import conventions
-from fastnan_lint.analysis.interpreter.machine import AllowanceSpent, Frame, Interpreter, Survey
-from fastnan_lint.analysis.values.interval import widen
+from fastnan_lint.analysis.interpreter.machine import AllowanceSpent, Frame, Interpreter
+from fastnan_lint.analysis.values.activity import Activity, Stage
+from fastnan_lint.analysis.values.evidence import ELSEWHERE, Evidence
 from fastnan_lint.analysis.values.names import dotted_text
-from fastnan_lint.analysis.values.objects import Class, Function, Imported, Instance, Method, holding
+from fastnan_lint.analysis.values.objects import Class, Function, Imported, holding
 from fastnan_lint.analysis.values.scope import Scope
 from fastnan_lint.analysis.values.state import Changes
-from fastnan_lint.analysis.values.value import NAN, NONE, NOT_A_NUMBER, UNKNOWN, Kind, Source, Value, join
+from fastnan_lint.analysis.values.value import (
+    NAN,
+    NONE,
+    NOT_A_NUMBER,
+    UNKNOWN,
+    Items,
+    Kind,
+    Step,
+    Value,
+)
 
 ALLOWANCE = 400  # expressions that following one call may evaluate; it keeps the whole run linear
 _DEEPEST_CALL = 4
+_SCRIPT_NAME = re.compile(r"train|main|init|test|demo|build|load", re.IGNORECASE)
+_TELLING_FOLDERS = ("loss", "losses", "metrics")
 NO_GRAD = frozenset({"no_grad", "inference_mode"})
-_CONSTRUCTORS = ("__init__", "__post_init__")
+CONSTRUCTORS = ("__init__", "__post_init__")
 _TENSOR = UNKNOWN._replace(kind=Kind.TENSOR)
 
 
 def define(run: Interpreter, node: cst.FunctionDef | cst.Lambda, owner: Class | None = None) -> Value:
     frame = run.frame
-    defaults = {p.name.value: run.evaluate(p.default) for p in _parameters(node) if p.default is not None}
+    defaults = {p.name.value: run.evaluate(p.default) for p in parameters_of(node) if p.default is not None}
     for decorator in node.decorators if isinstance(node, cst.FunctionDef) else ():
         run.evaluate(decorator.decorator)
     decorators = frozenset(map(_decorator_name, node.decorators) if isinstance(node, cst.FunctionDef) else ())
@@ -32,15 +45,41 @@ def define(run: Interpreter, node: cst.FunctionDef | cst.Lambda, owner: Class | 
     scope = frame.scope.parent if owner is not None and frame.scope.parent else frame.scope
     grad_enabled = frame.grad_enabled and decorators.isdisjoint(NO_GRAD) and not _runs_without_autograd(owner)
     function = Function(
-        node, frame.statement, scope, defaults, owner, decorators, grad_enabled, frame.module_index
+        node,
+        frame.statement,
+        scope,
+        defaults,
+        owner,
+        decorators,
+        grad_enabled,
+        frame.module_index,
+        _stage_of(run, node, owner),
     )
     if not run.survey.calls:
         run.survey.defined.append(function)
     return run.unknown(holding(function))
 
 
+def _stage_of(run: Interpreter, node: cst.FunctionDef | cst.Lambda, owner: Class | None) -> Stage:
+    """Go by the function's name, then by what is around it: its class, its function, or its file."""
+    name = node.name.value if isinstance(node, cst.FunctionDef) else ""
+    if stage := conventions.stage_named(name):
+        return stage
+    if _runs_without_autograd(owner):  # an optimizer's step
+        return Stage.TRAINING
+    if owner is None and run.survey.function is not None and run.survey.function.stage is not Stage.SETUP:
+        return run.survey.function.stage
+    home = run.frame.scope.module.home
+    file, folder = home.names if home else ("", "")
+    for outer in (owner.name if owner else "", file, folder if folder in _TELLING_FOLDERS else ""):
+        # A script that is named for what it does, such as train.py, holds helpers of every kind.
+        if not _SCRIPT_NAME.search(outer) and (stage := conventions.stage_named(outer)):
+            return stage
+    return Stage.HELPER
+
+
 def define_class(run: Interpreter, node: cst.ClassDef) -> bool:
-    cls = Class([run.evaluate(base.value) for base in node.bases])
+    cls = Class(node.name.value, [run.evaluate(base.value) for base in node.bases])
     frame, outer = run.frame, run.frame.scope
     frame.scope = body = Scope(outer)
     for statement in node.body.body:
@@ -66,7 +105,7 @@ def _runs_without_autograd(cls: Class | None) -> bool:
     return any(dotted.endswith((".Function", ".Optimizer")) for dotted in bases)
 
 
-def _parameters(node: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
+def parameters_of(node: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
     return [*node.params.posonly_params, *node.params.params, *node.params.kwonly_params]
 
 
@@ -79,16 +118,16 @@ def _unpassed(run: Interpreter, function: Function, parameter: cst.Param) -> Val
     if default.ref is not NONE.ref and not is_off and not default.infinite:
         declared = conventions.declared(name, parameter.annotation)
         return run.unknown(declared if declared.is_array and not default.is_array else default)
-    if function.name in _CONSTRUCTORS:
+    if function.name in CONSTRUCTORS:
         otherwise = conventions.SETTING
     else:
         otherwise = _TENSOR if function.name == "forward" and parameter.default is None else UNKNOWN
     return run.unknown(conventions.declared(name, parameter.annotation, otherwise))
 
 
-def _run_body(run: Interpreter, function: Function, passed: Mapping[str, Value]) -> None:
+def run_body(run: Interpreter, function: Function, passed: Mapping[str, Value]) -> None:
     node = function.node
-    for parameter in _parameters(node):
+    for parameter in parameters_of(node):
         name = parameter.name.value
         value = passed.get(name) or _unpassed(run, function, parameter)
         run.bind(name, run.unknown() if value.ref is NAN.ref else value)  # only this caller passes a NaN
@@ -101,85 +140,21 @@ def _run_body(run: Interpreter, function: Function, passed: Mapping[str, Value])
         run.execute(node.body)
 
 
-def _frame(function: Function, grad_enabled: bool) -> Frame:
-    return Frame(Scope(function.scope), function.statement, function.module_index, grad_enabled)
+def frame_for(function: Function, grad_enabled: bool, activity: Activity) -> Frame:
+    return Frame(Scope(function.scope), function.statement, function.module_index, activity, grad_enabled)
 
 
-def survey(run: Interpreter, function: Function) -> None:
-    """Run `function` on arguments known only by their defaults, annotations and names."""
-    outer, mark = (run.frame, run.survey, run.rehearsing), run.state.mark()
-    run.frame, run.survey, run.rehearsing = _frame(function, function.grad_enabled), Survey(function), False
-    run.surveys[id(function.node)] = run.survey
-    parameters, passed = _parameters(function.node), {}
-    if function.owner is not None and parameters and "staticmethod" not in function.decorators:
-        receiver = function.owner if "classmethod" in function.decorators else Instance(function.owner)
-        passed[parameters[0].name.value] = run.unknown(holding(receiver))
-    _run_body(run, function, passed)
-    if function.owner is not None:
-        _publish_attributes(run, function, function.owner)
-    survey_definitions(run)
-    run.state.undo(mark)
-    run.frame, run.survey, run.rehearsing = outer
-
-
-def survey_definitions(run: Interpreter) -> None:
-    """Survey the functions that the current run defined, now that their closures are complete."""
-    for function in run.survey.defined:
-        done = run.surveys.get(id(function.node))
-        if done is None or done.function is not function:
-            survey(run, function)
-    if run.survey.function is None:
-        for function in list(run.stale):
-            survey(run, function)
-
-
-def _publish_attributes(run: Interpreter, function: Function, cls: Class) -> None:
-    for name, key in run.survey.stored.items():
-        value, before = run.state.slots.get(key), cls.attributes.get(name)
-        if value is None:
-            continue
-        if value.is_array and value.range.constant == 0:  # a buffer that something else fills
-            value = Value(value.kind, source=Source.SETTING, dtype=value.dtype)
-        if before is not None and before.ref is not NONE.ref:
-            value = join(before, value)
-            value = value._replace(range=widen(before.range, value.range))
-        cls.attributes[name] = run.state.fresh(value)
-        for reader in cls.readers.pop(name, ()):
-            if reader is not function and reader.name not in _CONSTRUCTORS:
-                run.stale[reader] = None
-
-
-def instance_attribute(run: Interpreter, instance: Value, of: Class, name: str) -> Value | None:
-    """Return an attribute or bound method, if the class or an ancestor in this file defines it."""
-    for cls in of.lineage():
-        constructor = cls.members.get("__init__", NONE).ref
-        if isinstance(constructor, Function) and id(constructor.node) not in run.surveys:
-            survey(run, constructor)
-        if run.survey.function is not None:
-            cls.readers.setdefault(name, []).append(run.survey.function)
-        value = cls.attributes.get(name) or cls.members.get(name)
-        if value is None or (value.ref is NAN.ref and not name.isupper()):  # a NaN holds a place
-            continue
-        function = value.ref
-        if isinstance(function, Function) and function.owner and "staticmethod" not in function.decorators:
-            return holding(Method(function, instance))
-        return value
-    return None
-
-
-def follow(
-    run: Interpreter, function: Function, args: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
-    """Return what a call to `function` gives, by running its body on the actual arguments."""
-    current, state = run.survey, run.state
+def follow(run: Interpreter, function: Function, args: Sequence[Value], call: Step) -> Value | None:
+    """Return what a call gives, by running the body on the actual arguments; None if that is not worth it."""
+    current, state, keywords = run.survey, run.state, call.keywords
     calls = current.calls
     if (
-        not function.worth_following
+        function in current.not_worth_following
         or function in calls
         or function is current.function
         or len(calls) >= _DEEPEST_CALL
     ):
-        return run.unknown()
+        return None
     positional = [*function.node.params.posonly_params, *function.node.params.params]
     passed = {parameter.name.value: arg for parameter, arg in zip(positional, args, strict=False)}
     if "*" not in keywords:
@@ -187,18 +162,20 @@ def follow(
     caller, mark, steps, rehearsing = run.frame, state.mark(), len(current.steps), run.rehearsing
     if not calls:
         current.allowance = ALLOWANCE
-    run.frame = frame = _frame(function, caller.grad_enabled and function.grad_enabled)
+    activity = caller.activity if function.stage is Stage.HELPER else Activity(function.stage)
+    run.frame = frame = frame_for(function, caller.grad_enabled and function.grad_enabled, activity)
     frame.conditional, frame.errors_expected = caller.conditional, caller.errors_expected
+    frame.autocast = caller.autocast
     calls.append(function)
     try:
-        _run_body(run, function, passed | dict(keywords))
+        run_body(run, function, passed | dict(keywords))
     except AllowanceSpent:
         if len(calls) > 1:
             raise
-        function.worth_following = False
+        current.not_worth_following.add(function)
         del current.steps[steps:]
         state.undo(mark)
-        return run.unknown()
+        return None
     finally:
         calls.pop()
         run.frame, run.rehearsing = caller, rehearsing
@@ -208,10 +185,38 @@ def follow(
         if isinstance(slot, int):
             state.slots.write(slot, value)
     if len(current.steps) == steps and _is_unaffected(frame.returns, changes, [*args, *keywords.values()]):
-        function.worth_following = False
+        current.not_worth_following.add(function)
+        return None
     if len(frame.returns) <= 1:  # so a helper that validates its argument narrows it for the caller
         state.learn(changes.facts)
-    return run.either(frame.returns) if frame.returns else run.unknown()
+    result = run.either(frame.returns) if frame.returns else run.unknown()
+    if function.module_index != ELSEWHERE or caller.module_index == ELSEWHERE:
+        return result
+    for step in current.steps[steps:]:
+        if step.context.module_index == ELSEWHERE:
+            step.call = step.call or call
+    return _summary(result, function.name, call)
+
+
+def _summary(result: Value, name: str, call: Step, depth: int = 2) -> Value:
+    """Return what an imported function gives, with the call in place of the lines that this file lacks."""
+
+    def here(evidence: Evidence | None) -> Evidence | None:
+        if evidence is None or evidence.module_index != ELSEWHERE:
+            return evidence
+        return call.evidence(evidence.origin, f"{evidence.cause} in `{name or 'lambda'}`, called")
+
+    ref = result.ref
+    if isinstance(ref, Items) and depth:
+        ref = Items([_summary(member, name, call, depth - 1) for member in ref.values], ref.repeated)
+    return result._replace(
+        zero=here(result.zero),
+        negative=here(result.negative),
+        infinite=here(result.infinite),
+        lost_eps=here(result.lost_eps),
+        picked_by=here(result.picked_by),
+        ref=ref,
+    )
 
 
 def _is_unaffected(returns: Sequence[Value], changes: Changes, args: Sequence[Value]) -> bool:

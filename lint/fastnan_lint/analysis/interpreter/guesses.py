@@ -26,7 +26,7 @@ def used_as_tensor(value: Value, node: cst.BaseExpression) -> Value:
     """Take back the guess that `k` or `self.cluster_size` is a number, or that a global is a module."""
     if value.kind is Kind.UNKNOWN and isinstance(value.ref, Imported):
         return value._replace(ref=None)
-    if value.kind is Kind.SCALAR and value.step is None and not value.is_eps:
+    if value.kind is Kind.SCALAR and value.step is None and (value.guessed or not value.is_eps):
         named = _named(node)
         if named is not None and named.range == value.range:
             return (UNKNOWN if isinstance(node, cst.Name) else conventions.SETTING).numbered(value.key)
@@ -40,7 +40,9 @@ def used_as_container(value: Value, node: cst.BaseExpression) -> Value:
 
 def measured(value: Value, node: cst.BaseExpression) -> Value:
     """What has a norm or a spread is data, though `ray_dir` reads as a folder and `eps` as a constant."""
-    is_guess = (value.kind is Kind.OTHER or value.is_eps) and value.numbered(0) == _named(node)
+    is_guess = (value.kind is Kind.OTHER or value.is_eps) and value._replace(key=0, guessed=False) == (
+        _named(node) or UNKNOWN
+    )._replace(guessed=False)
     return UNKNOWN.numbered(value.key) if is_guess else value
 
 

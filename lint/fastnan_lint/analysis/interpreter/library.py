@@ -9,10 +9,11 @@ import libcst as cst
 
 from fastnan_lint.analysis.interpreter import conventions
 from fastnan_lint.analysis.interpreter.access import as_array, mask_in, selected, shape_of, size_of
-from fastnan_lint.analysis.interpreter.applying import apply, cast, detached, some_of
+from fastnan_lint.analysis.interpreter.applying import apply, cast, detached, some_of, trained
 from fastnan_lint.analysis.interpreter.machine import Interpreter
 from fastnan_lint.analysis.interpreter.python_builtins import BUILTINS
 from fastnan_lint.analysis.operations import CREATIONS, TABLE, spellings
+from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.interval import ANY, AT_LEAST_ONE, NON_NEGATIVE
 from fastnan_lint.analysis.values.objects import Imported, Layer, holding, members_of
 from fastnan_lint.analysis.values.precision import DTYPES
@@ -35,11 +36,16 @@ def call_library(run: Interpreter, step: Step) -> Value | None:
         if name in _EPS_POSITION and (eps := step.arg(_EPS_POSITION[name], "eps")) is not None:
             step.keywords = {"eps": eps}
         _note(run, step)
-        return run.unknown(holding(Layer(spellings.LAYERS[name])))
+        options = {key: step.keywords[key] for key in ("log_target", "reduction") if key in step.keywords}
+        return run.observe(step, run.unknown(holding(Layer(spellings.LAYERS[name], options))))
     if not step.args:
         return None
     if name in _SPECIAL:
-        return _SPECIAL[name](run, step)
+        asked = replace(step, users=[]) if name in run.watched else None
+        result = _SPECIAL[name](run, step)
+        if asked is not None:  # these leave no step of their own name
+            run.observe(asked, result)
+        return result
     if name in DTYPES and isinstance(step.args[0].ref, str):  # `np.float32("nan")`
         return BUILTINS["float"](run, step)
     if name in DTYPES:
@@ -74,9 +80,9 @@ def dtype_named(value: Value | None) -> str | None:
 
 
 def _typed(run: Interpreter, step: Step, result: Value) -> Value:
-    trained = step.keywords.get("requires_grad")
-    if trained is not None and trained.range.constant != 0:
-        result = result._replace(grad=True, source=Source.DATA)
+    wants_gradient = step.keywords.get("requires_grad")
+    if wants_gradient is not None and wants_gradient.range.constant != 0:
+        result = trained(run, result, step.node)
     dtype = dtype_named(step.keywords.get("dtype"))
     return cast(run, replace(step, args=[result], users=[]), dtype) if dtype else result
 
@@ -93,7 +99,10 @@ def _to(run: Interpreter, step: Step) -> Value:
 def _convert(run: Interpreter, step: Step) -> Value:
     value = numbers_in(run, step.args[-1 if step.name == "new_tensor" else 0], step)
     kind = Kind.ARRAY if step.library == "numpy" else Kind.TENSOR
-    if value.kind is Kind.OTHER or (step.name[0].isupper() and value.kind is Kind.SCALAR):  # `Tensor(3, 4)`
+    takes_sizes = step.name.endswith("Tensor") and not isinstance(step.args[0].ref, Items)
+    if takes_sizes and (value.kind is Kind.SCALAR or len(step.args) > 1):  # `Tensor(3, 4)`
+        return apply(run, replace(step, name="empty", users=[]))
+    if value.kind is Kind.OTHER:
         return run.unknown(Value(kind, source=Source.SETTING))
     if value.kind is Kind.UNKNOWN and value.step is None and step.name in ("tensor", "new_tensor"):
         # Mostly a config scalar on its way into a formula, so it is trusted until something reduces it.
@@ -117,10 +126,17 @@ def _written_out(run: Interpreter, step: Step, value: Value) -> Value:
     """The zeros and negatives of a literal are evidence. Nothing but zeros is the same as `zeros`."""
     if value.range.constant == 0:
         return apply(run, replace(step, name="zeros", users=[]))
-    zero = step.evidence("a literal 0") if value.range.zero else None
-    negative = step.evidence("a negative literal") if value.range.lo < 0 else None
+    zero = step.evidence(Origin.WRITTEN, "a literal 0") if value.range.zero else None
+    negative = step.evidence(Origin.WRITTEN, "a negative literal") if value.range.lo < 0 else None
     literal = replace(step, name="literal", args=(), users=[])
     return run.record(literal, run.unknown(value._replace(zero=zero, negative=negative)))
+
+
+def _joined(run: Interpreter, step: Step) -> Value:
+    """A vector that holds a 1, as homogeneous coordinates do, is never blank."""
+    parts, result = step.args[0].ref, numbers_in(run, step.args[0], step)
+    holds_one = isinstance(parts, Items) and any(part.range.constant for part in parts.values)
+    return result._replace(texture=Texture.DENSE) if holds_one else result
 
 
 def _extreme(run: Interpreter, step: Step) -> Value:
@@ -188,7 +204,7 @@ def _ranked(run: Interpreter, step: Step) -> Value:
 
 
 def _positions(run: Interpreter, step: Step) -> Value:
-    return run.unknown(Value(detached(run, step.args[0]).kind, NON_NEGATIVE, dtype="int"))
+    return run.unknown(Value(detached(step.args[0]).kind, NON_NEGATIVE, dtype="int"))
 
 
 def _pick(run: Interpreter, step: Step) -> Value:
@@ -216,11 +232,19 @@ def _masked_select(run: Interpreter, step: Step) -> Value:
 
 
 def _parameter(run: Interpreter, step: Step) -> Value:
-    """Training takes a parameter anywhere, whatever it starts as."""
-    trained = step.arg(1, "requires_grad")
-    if step.args and trained is not None and trained.range.constant == 0:
+    wants_gradient = step.arg(1, "requires_grad")
+    if step.args and wants_gradient is not None and wants_gradient.range.constant == 0:
         return step.args[0]
-    return run.state.fresh(UNKNOWN._replace(kind=Kind.TENSOR))
+    return run.observe(step, trained(run, NONE, step.node))
+
+
+def _requires_grad(run: Interpreter, step: Step) -> Value:
+    switch = step.arg(1, "requires_grad")
+    return (
+        detached(step.args[0])
+        if switch and switch.range.constant == 0
+        else trained(run, step.args[0], step.node)
+    )
 
 
 def _sequential(run: Interpreter, step: Step) -> Value:
@@ -236,7 +260,7 @@ def _finfo(run: Interpreter, step: Step) -> Value:
 def _note(run: Interpreter, step: Step) -> Value:
     """Keep a call that only configures something, for the rules that read its arguments."""
     if step.name != "detect_anomaly":
-        step = replace(step, name="configure")
+        step = replace(step, name="configure", users=[])
     return run.record(step, NONE)
 
 
@@ -248,21 +272,18 @@ _WITHOUT_OPERAND: dict[str, Handler] = {
     "spacing": lambda run, step: run.unknown(conventions.EPS),
 }
 _SPECIAL: dict[str, Handler] = {
-    **dict.fromkeys(
-        spellings.RESHAPING | spellings.JOINING, lambda run, step: numbers_in(run, step.args[0], step)
-    ),
+    **dict.fromkeys(spellings.RESHAPING, lambda run, step: numbers_in(run, step.args[0], step)),
+    **dict.fromkeys(spellings.JOINING, _joined),
     **dict.fromkeys(spellings.PICKING, _pick),
     **dict.fromkeys(spellings.CONVERTING, _convert),
     **dict.fromkeys(["to", "type", "type_as", "astype"], _to),
     **dict.fromkeys(["max", "min"], _extreme),
     **dict.fromkeys(["std_mean", "var_mean"], _with_mean),
-    **dict.fromkeys(
-        ["item", "tolist"], lambda run, step: detached(run, step.args[0])._replace(kind=Kind.SCALAR)
-    ),
-    "numpy": lambda run, step: detached(run, step.args[0])._replace(kind=Kind.ARRAY),
-    "detach": lambda run, step: detached(run, step.args[0]),
+    **dict.fromkeys(["item", "tolist"], lambda run, step: detached(step.args[0])._replace(kind=Kind.SCALAR)),
+    "numpy": lambda run, step: detached(step.args[0])._replace(kind=Kind.ARRAY),
+    "detach": lambda run, step: detached(step.args[0]),
     **dict.fromkeys(["argmax", "argmin", "argsort"], _positions),
-    "requires_grad": lambda run, step: step.args[0]._replace(grad=True, source=Source.DATA),
+    "requires_grad": _requires_grad,
     "shape": lambda run, step: shape_of(run, step.args[0], step.node),
     "dim": lambda run, step: run.unknown(conventions.SIZE),
     "size": _size,

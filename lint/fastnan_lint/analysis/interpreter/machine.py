@@ -8,10 +8,14 @@ from typing import Any
 
 import libcst as cst
 
-from fastnan_lint.analysis.values.objects import Function
+from fastnan_lint.analysis.operations import TABLE
+from fastnan_lint.analysis.values.activity import Activity, Stage
+from fastnan_lint.analysis.values.evidence import ELSEWHERE, Evidence, Origin
+from fastnan_lint.analysis.values.objects import Class, Function
 from fastnan_lint.analysis.values.scope import Scope
 from fastnan_lint.analysis.values.state import State
-from fastnan_lint.analysis.values.value import UNKNOWN, Context, Library, Step, Value, number
+from fastnan_lint.analysis.values.value import UNKNOWN, Context, Items, Library, Step, Value, number
+from fastnan_lint.sources.outline import Home, Outline
 
 Evaluators = Mapping[type, Callable[["Interpreter", Any], Value]]
 Executors = Mapping[type, Callable[["Interpreter", Any], bool]]
@@ -26,9 +30,12 @@ class Survey:
     """One run of a module or function on its own, with the calls that it follows."""
 
     function: Function | None = None
+    around: tuple[Function, ...] = ()  # `function`, after those that it is defined in
     steps: list[Step] = field(default_factory=list)  # those that some rule watches
     defined: list[Function] = field(default_factory=list)  # to survey once this run has bound its names
-    stored: dict[str, int] = field(default_factory=dict)  # the keys of the attributes set on `self`
+    stored: dict[tuple[Class, str], int] = field(default_factory=dict)  # the keys of the attributes it sets
+    # Functions that took more than their allowance, or did nothing numerical. Each survey finds its own.
+    not_worth_following: set[Function] = field(default_factory=set)
     calls: list[Function] = field(default_factory=list)  # those being followed, outermost first
     allowance: int = 0  # expressions left to the outermost of them
 
@@ -38,24 +45,29 @@ class Frame:
     scope: Scope
     statement: cst.CSTNode
     module_index: int
+    activity: Activity
     grad_enabled: bool = True
     errors_expected: bool = False
     conditional: bool = False
+    autocast: str | None = None  # the device for which float16 autocast is on
     returns: list[Value] = field(default_factory=list)
 
 
 class Interpreter:
-    def __init__(self, evaluators: Evaluators, executors: Executors, watched: frozenset[str]) -> None:
+    def __init__(
+        self, evaluators: Evaluators, executors: Executors, watched: frozenset[str], home: Home | None = None
+    ) -> None:
         self.evaluators, self.executors, self.watched = evaluators, executors, watched
         self.state = State()
-        self.frame = Frame(Scope(), cst.Pass(), 0)
+        self.frame = Frame(Scope(home=home), cst.Pass(), 0, Activity(Stage.SCRIPT))
         self.survey = Survey()
         self.surveys: dict[int, Survey] = {}  # the latest of each function, by the id of its node
-        self.stale: dict[Function, None] = {}  # methods that read an attribute before another one set it
-        self.steps: dict[int, Step] = {}  # the latest step of each expression, by its id
+        self.imported_scopes: dict[Outline, Scope] = {}
+        self.imported_values: dict[tuple[Outline, str], Value | None] = {}
         self.literals: dict[float | str, Value] = {}  # numbers and imported names, made once
         self.loops_entered = 0
         self.ambient: Library | None = None
+        self.imports_torch = False  # anywhere, even inside a function
         self.rehearsing = False  # in the first of a loop's two passes
 
     def evaluate(self, node: cst.CSTNode) -> Value:
@@ -88,6 +100,7 @@ class Interpreter:
             frame.module_index,
             frame.scope,
             self.ambient,
+            frame.activity,
             bool(self.survey.calls),
             frame.conditional,
             frame.errors_expected,
@@ -120,14 +133,30 @@ class Interpreter:
         for operand in step.args:
             if operand.step is not None:
                 operand.step.users.append(step)
-        self.steps[id(step.node)] = step
         if step.name in self.watched:
             self.survey.steps.append(step)
         return result
+
+    def observe(self, step: Step, result: Value) -> Value:
+        """Record a call that has no entry in the table, if a rule watches it."""
+        is_wanted = step.name in self.watched and step.name not in TABLE and (step.args or step.keywords)
+        return self.record(step, result) if is_wanted else result
+
+    def evidence(self, origin: Origin, cause: str, node: cst.CSTNode) -> Evidence:
+        return Evidence(origin, cause, node, self.frame.module_index)
+
+    def let_escape(self, value: Value, depth: int = 2) -> None:
+        """Note that `value` goes where the analysis cannot see, so that a gradient may come back."""
+        if value.step is not None and value.grad:
+            value.step.escapes = True
+        elif isinstance(value.ref, Items) and depth:
+            for member in value.ref.values:
+                self.let_escape(member, depth - 1)
 
     def note_import(self, dotted: str) -> None:
         package = dotted.partition(".")[0]
         if package.startswith(("torch", "fastai", "fastbook")):
             self.ambient = "torch"
+            self.imports_torch |= self.frame.module_index != ELSEWHERE
         elif package in ("numpy", "pylab", "scipy") and self.ambient is None:
             self.ambient = "numpy"

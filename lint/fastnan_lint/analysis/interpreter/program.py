@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
 from fastnan_lint.analysis.interpreter.expressions import EVALUATORS
-from fastnan_lint.analysis.interpreter.functions import survey_definitions
 from fastnan_lint.analysis.interpreter.machine import Interpreter, Survey
 from fastnan_lint.analysis.interpreter.statements import EXECUTORS
+from fastnan_lint.analysis.interpreter.surveys import survey_definitions
+from fastnan_lint.analysis.values.evidence import ELSEWHERE
 from fastnan_lint.analysis.values.value import Step
-
-
-class Trace(NamedTuple):
-    watched: list[Step]  # an expression has one step for each context that it ran in
-    by_node: Mapping[int, Step]  # a step for every expression that is an operation, by its id
+from fastnan_lint.findings import Confidence
+from fastnan_lint.sources.outline import Home
 
 
 class Program:
     """Modules that share one namespace: a script, or a notebook's cells. More can follow at any time."""
 
-    def __init__(self, watched: frozenset[str]) -> None:
-        self._run = Interpreter(EVALUATORS, EXECUTORS, watched)
+    def __init__(self, watched: frozenset[str], home: Home | None) -> None:
+        self._run = Interpreter(EVALUATORS, EXECUTORS, watched, home)
         self._modules = 0
 
-    def extend(self, modules: Sequence[cst.Module]) -> Trace:
-        """Run `modules` after the earlier ones, and return the watched steps that this added."""
+    def extend(self, modules: Sequence[cst.Module]) -> list[tuple[Step, Confidence]]:
+        """Run `modules` after the earlier ones. Return the new watched steps, and how far each is trusted.
+
+        An expression has one step for each context that it ran in.
+        """
         run = self._run
         run.survey, run.surveys = Survey(), {}
         for module in modules:
@@ -35,15 +35,29 @@ class Program:
             self._modules += 1
             run.execute(module)
         survey_definitions(run)
-        run.stale.clear()
-        return Trace(list(_in_real_contexts([run.survey, *run.surveys.values()])), run.steps)
+        if run.imports_torch and run.ambient is None:  # one function's import speaks for the others too
+            run.ambient, run.surveys = "torch", {}
+            survey_definitions(run)
+        return list(_in_real_contexts([run.survey, *run.surveys.values()]))
 
 
-def _in_real_contexts(surveys: Sequence[Survey]) -> Iterator[Step]:
-    """A private helper has all its callers in this file. Where they were followed, they alone count."""
-    followed = {id(step.node) for survey in surveys for step in survey.steps if step.context.followed}
+def _in_real_contexts(surveys: Sequence[Survey]) -> Iterator[tuple[Step, Confidence]]:
+    """Where a function's callers were followed, they show what it gets.
+
+    A private helper has no others. A public one may, so what they could pass is of low confidence.
+    """
+    followed, in_use = set(), set()
     for survey in surveys:
-        private = survey.function is not None and survey.function.is_private
+        nodes = {id(step.node) for step in survey.steps if step.context.followed}
+        followed |= nodes
+        if survey.function is not None and not survey.function.name.startswith(("test", "main", "demo")):
+            in_use |= nodes  # the others call it on samples
+    for survey in surveys:
+        function = survey.function
+        if function is not None and function.module_index == ELSEWHERE:
+            continue
         for step in survey.steps:
-            if not private or step.context.followed or id(step.node) not in followed:
-                yield step
+            if function is None or step.context.followed or id(step.node) not in followed:
+                yield step, Confidence.HIGH
+            elif not function.is_private:
+                yield step, Confidence.LOW if id(step.node) in in_use else Confidence.HIGH

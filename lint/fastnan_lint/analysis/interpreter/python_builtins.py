@@ -23,7 +23,7 @@ def _to_number(run: Interpreter, step: Step) -> Value:
     if value.kind is Kind.OTHER:
         return run.unknown(Value(Kind.SCALAR, source=Source.FIXED))
     source = value.source if value.step is not None else Source.FIXED
-    return detached(run, value)._replace(kind=Kind.SCALAR, source=source, dtype=None)
+    return detached(value)._replace(kind=Kind.SCALAR, source=source, dtype=None)
 
 
 def _extreme(run: Interpreter, step: Step) -> Value:

@@ -2,49 +2,76 @@
 
 from __future__ import annotations
 
+import re
+
 import libcst as cst
 
 from fastnan_lint.analysis.interpreter import conventions
 from fastnan_lint.analysis.interpreter.access import as_array, imported
-from fastnan_lint.analysis.interpreter.assignment import assign, update
+from fastnan_lint.analysis.interpreter.assignment import assign, note_filled, update
 from fastnan_lint.analysis.interpreter.control_flow import CONTROL_FLOW, switch_mode
 from fastnan_lint.analysis.interpreter.expressions import operate
 from fastnan_lint.analysis.interpreter.functions import define, define_class
+from fastnan_lint.analysis.interpreter.imports import find_module
 from fastnan_lint.analysis.interpreter.machine import Executors, Interpreter
+from fastnan_lint.analysis.operations import TABLE
+from fastnan_lint.analysis.values.activity import Activity, Stage
 from fastnan_lint.analysis.values.names import dotted_text, star_names
 from fastnan_lint.analysis.values.narrowing import facts_if
-from fastnan_lint.analysis.values.value import NONE, Kind, Source, Value
+from fastnan_lint.analysis.values.objects import InProject, holding
+from fastnan_lint.analysis.values.value import NONE, Callee, Kind, Source, Value
 
 _EXITS = ("exit", "quit", "sys.exit")
-_SHOWING = ("print", "display")
+_SHOWING = re.compile(r"(print|display|plt\.\w+|(.*\.)?(logger|logging|wandb|writer)\.\w+)$")
+_INITIALISING = re.compile(r"(?<!_)init|reset|load_|_$")
 
 
 def _expression(run: Interpreter, node: cst.Expr) -> bool:
-    expression = node.value
-    if isinstance(expression, cst.SimpleString):
+    call, frame = node.value, run.frame
+    if not isinstance(call, cst.Call):
+        if not isinstance(call, cst.SimpleString):
+            run.evaluate(call)
         return True
-    run.evaluate(expression)
-    if not isinstance(expression, cst.Call):
+    name, activity = dotted_text(call.func) or "", frame.activity
+    if _SHOWING.match(name):
+        frame.activity = Activity(Stage.SETUP)
+        run.evaluate(call)
+        frame.activity = activity
         return True
-    name = dotted_text(expression.func) or ""
-    if id(expression) not in run.steps and name not in _SHOWING:
-        _forget_zeros(run, expression)
+    if call.args and _asserts(name):
+        steps = len(run.survey.steps)
+        condition = run.evaluate(call.args[0].value)
+        del run.survey.steps[steps:]  # the call evaluates it again
+        run.evaluate(call)
+        if condition.dtype == "bool" and condition.step is not None:
+            run.state.learn(facts_if(condition, True, run.state))
+        return True
+    result = run.evaluate(call)
+    if result.step is None or result.step.node is not call or result.step.name not in TABLE:
+        _forget_contents(run, call, name)
     if name.endswith(("set_grad_enabled", "seterr")):
-        switch_mode(run, expression)
-    elif expression.args and _asserts(name):
-        condition = run.steps.get(id(expression.args[0].value))
-        if condition is not None and condition.result.dtype == "bool":
-            run.state.learn(facts_if(condition.result, True, run.state))
+        switch_mode(run, call)
+    elif isinstance(call.func, cst.Attribute) and call.func.attr.value in ("half", "float", "bfloat16"):
+        update(run, call.func.value, result)  # a module is cast in place
     return name not in _EXITS
 
 
-def _forget_zeros(run: Interpreter, call: cst.Call) -> None:
-    """A call that is made for its effect may fill the zeros that it is given, as `all_reduce` does."""
+def _forget_contents(run: Interpreter, call: cst.Call, name: str) -> None:
+    """A call that is made for its effect may fill what it is given, as `all_reduce` and `init.normal_` do."""
+    initialises = _INITIALISING.search(name.rpartition(".")[2]) is not None
+    if name.endswith((".apply", ".post_init")) or (
+        initialises and name.startswith("self.") and not call.args
+    ):
+        callee = run.evaluate(call.args[0].value if call.args else call.func)
+        if not isinstance(callee.ref, Callee) and name.count(".") == 1:
+            run.frame.scope.module.filled.add("*")
     for arg in call.args:
-        if type(arg.value) is cst.Name:
-            value = run.state.slots.get((run.frame.scope, arg.value.value))
-            if value is not None and value.range.constant == 0 and value.is_array:
-                update(run, arg.value, run.unknown(Value(value.kind, source=Source.SETTING, grad=value.grad)))
+        note_filled(run, arg.value)
+        if dotted_text(arg.value) is None:
+            continue
+        value = run.evaluate(arg.value)
+        if value.is_array and value.range.constant is not None and (initialises or not value.range.constant):
+            update(run, arg.value, run.unknown(Value(value.kind, source=Source.SETTING, grad=value.grad)))
 
 
 def _asserts(function: str) -> bool:
@@ -100,29 +127,42 @@ def _raise(run: Interpreter, node: cst.Raise) -> bool:
     return False
 
 
-def _bind_import(run: Interpreter, name: str, dotted: str, node: cst.CSTNode) -> None:
+def _bind_import(
+    run: Interpreter, name: str, dotted: str, node: cst.CSTNode, found: InProject | None = None
+) -> None:
     run.note_import(dotted)
     run.frame.scope.imports[name] = dotted
-    run.bind(name, imported(run, dotted, node))
+    run.bind(name, imported(run, dotted, node) if found is None else holding(found))
 
 
 def _import(run: Interpreter, node: cst.Import) -> bool:
     for alias in node.names:
-        dotted, package = alias.evaluated_name, alias.evaluated_name.partition(".")[0]
-        _bind_import(run, alias.evaluated_alias or package, dotted if alias.asname else package, node)
+        dotted = alias.evaluated_name if alias.asname else alias.evaluated_name.partition(".")[0]
+        outline = find_module(run, dotted)
+        _bind_import(
+            run,
+            alias.evaluated_alias or dotted,
+            dotted,
+            node,
+            InProject(outline, dotted) if outline else None,
+        )
     return True
 
 
 def _import_from(run: Interpreter, node: cst.ImportFrom) -> bool:
     module = "." * len(node.relative) + (dotted_text(node.module) or "")
+    well_known, outline = star_names(module), find_module(run, module)
     if isinstance(node.names, cst.ImportStar):
-        for name, dotted in star_names(module).items():
+        for name, dotted in well_known.items():
             _bind_import(run, name, dotted, node)
-    else:
-        for alias in node.names:
-            name = alias.evaluated_name
-            origin = star_names(module).get(name, f"{module}.{name}")
-            _bind_import(run, alias.evaluated_alias or name, origin, node)
+        if outline is not None:
+            run.frame.scope.module.star_imports.append(outline)
+        return True
+    for alias in node.names:
+        name = alias.evaluated_name
+        dotted = well_known.get(name, f"{module}.{name}")
+        found = InProject(outline, dotted, name) if outline and name not in well_known else None
+        _bind_import(run, alias.evaluated_alias or name, dotted, node, found)
     return True
 
 

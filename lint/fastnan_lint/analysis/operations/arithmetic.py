@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf, isfinite
 
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting
+from fastnan_lint.analysis.operations.provenance import origin_of_statistic
 from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture, likelier, rarer
 from fastnan_lint.analysis.values.interval import ANY, NON_NEGATIVE, POSITIVE, UNIT, Interval, between, meet
-from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 # A cosine computed in floats can pass 1 by a rounding error.
 COSINE = between(-1 - 1e-6, 1 + 1e-6)
+_ROUNDING_ERROR = 1e-5
 
 
 def operands(step: Step) -> tuple[Value, Value]:
@@ -38,20 +42,31 @@ def add(step: Step) -> Value:
         margin = 1.0
     elif _is_shifted_pair(a, b):
         bounds = bounds._replace(zero=False)
+    elif not margin and any(_is_cross_term(term) for term in (a, b)):
+        zero = negative = step.evidence(Origin.ROUNDING)
     elif not margin:
         zero = _zero_sum(step, a, b)
-        negative = (a.negative or b.negative) if zero else None
+        negative = likelier(a.negative, b.negative) if zero else None
     elif (
         bounds.zero and 0 in bounds[:2] and (a.range.constant or b.range.constant)
     ):  # `1 + cos(x)` just reaches 0
-        zero, margin = step.evidence("a sum that cancels"), 0.0
+        zero, margin = _at_its_limit(step, b if a.range.constant else a), 0.0
     infinite = a.infinite or b.infinite
     return derive(step, bounds, (a, b), zero=zero, negative=negative, infinite=infinite, margin=margin)
 
 
+def _is_cross_term(term: Value) -> bool:
+    """Tell the `-2 * x @ y` of an expanded squared distance."""
+    product = term.made_by("mul")
+    factors = product.args if product else ()
+    return any(x.range.constant == -2 for x in factors) and any(
+        x.made_by("matmul", "einsum") for x in factors
+    )
+
+
 def _lifts_zeros_of(term: Value, other: Value) -> bool:
     """Tell the second term of `n + (n == 0)`, of `n + (n == 0) * eps` and of `adjacency + eye`."""
-    if term.zero is not None and term.zero.cause == "eye":
+    if term.zero is not None and term.zero.origin is Origin.EYE:
         return True
     product = term.made_by("mul")
     for factor in product.args if product else (term,):
@@ -70,15 +85,20 @@ def _is_shifted_pair(a: Value, b: Value) -> bool:
 
 def _zero_sum(step: Step, a: Value, b: Value) -> Evidence | None:
     if a.zero and b.zero:
-        return a.zero
+        return rarer(a.zero, b.zero)
     if 0 in (a.range.constant, b.range.constant):
         return a.zero or b.zero
     if a.source is not Source.DATA or b.source is not Source.DATA:
         return None
+    if min(a.texture, b.texture) >= Texture.LABELS:
+        return step.evidence(Origin.LABELS, "a sum of counts")
     if a.range.lo >= 0 and b.range.lo >= 0:
         squares = a.made_by("pow", "mul") and b.made_by("pow", "mul")
-        return a.zero or b.zero or step.evidence("a sum of squares" if squares else "a sum")
-    return step.evidence("a sum") if a.is_array and b.is_array else None
+        if squares and Texture.DENSE not in (a.texture, b.texture):
+            return step.evidence(Origin.BLANK, "a sum of squares")
+    elif not (a.is_array and b.is_array):
+        return None
+    return step.evidence(Origin.COINCIDENCE, "a sum")
 
 
 def sub(step: Step) -> Value:
@@ -92,8 +112,58 @@ def difference(step: Step, a: Value, b: Value) -> Value:
     if b.range.hi < 0 or b.range.constant == 0:
         return derive(step, bounds, (a, b), zero=a.zero if b.range.zero else None, margin=-b.range.hi)
     margin = 1.0 if b.capped or _is_kept_above(a, b) else _padding(a)
-    cancels = None if margin or not _can_cancel(a, b, bounds) else step.evidence("a difference")
+    cancels = None if margin or not _can_cancel(a, b, bounds) else _cancellation(step, a, b, bounds)
     return derive(step, bounds, (a, b), zero=cancels, negative=cancels, infinite=infinite, margin=margin)
+
+
+def _cancellation(step: Step, a: Value, b: Value, bounds: Interval) -> Evidence:
+    """Most differences have a sign that their author knows. Tell those that do come to 0, or below."""
+    top, centre = a.made_by("amax"), b.made_by("mean", "median")
+    if top is not None and b.made_by("amin"):
+        return step.evidence(origin_of_statistic(top, is_per_sample=True), "a range")
+    if centre is not None and centre.args[0].key == a.key:
+        return step.evidence(Origin.SIGN, "a centred value")
+    if a.range.constant and -_ROUNDING_ERROR <= bounds.lo <= 0:
+        return _at_its_limit(step, b)
+    if Texture.STEADY not in (a.texture, b.texture) and _is_expanded_square(a, b):
+        return step.evidence(Origin.ROUNDING)
+    if min(a.texture, b.texture) >= Texture.LABELS:
+        return step.evidence(Origin.LABELS, "a difference of counts")
+    return step.evidence(Origin.DIFFERENCE)
+
+
+def _at_its_limit(step: Step, bounded: Value) -> Evidence:
+    """Return the evidence that `1 - p` is 0. What saturates at one end does so at the other."""
+    if bounded.made_by("clamp", "minimum"):
+        return step.evidence(Origin.EDGE)
+    if bounded.made_by("literal"):
+        return step.evidence(Origin.WRITTEN)
+    if bounded.zero is None or bounded.zero.origin in (Origin.UNDERFLOW, Origin.DRAW):
+        return step.evidence(Origin.DIFFERENCE)
+    return bounded.zero
+
+
+def _is_expanded_square(a: Value, b: Value) -> bool:
+    """Tell `mean(x * x) - mean(x) ** 2`, `x2 + y2 - 2 * x @ y` and `1 - cos ** 2`."""
+    if a.range.constant == 1:
+        return _holds(b, is_square)
+    return (
+        _holds(b, lambda x: is_square(x) or x.made_by("matmul") is not None)
+        and (is_square(b) or _holds(a, is_square))
+        and not is_square(a)
+    )
+
+
+def _holds(value: Value, test: Callable[[Value], bool], depth: int = 3) -> bool:
+    step = value.made_by("add", "mul", "div", "sum", "mean", "linear") if depth else None
+    return test(value) or (step is not None and any(_holds(x, test, depth - 1) for x in step.args[:2]))
+
+
+def is_square(x: Value) -> bool:
+    step = x.made_by("pow", "mul")
+    if step is None:
+        return False
+    return step.args[1].range.constant == 2 if step.name == "pow" else step.args[0].key == step.args[1].key
 
 
 def _is_kept_above(a: Value, b: Value) -> bool:
@@ -160,7 +230,11 @@ def _reduced_key(value: Value, name: str) -> tuple[int, ...]:
 
 def neg(step: Step) -> Value:
     x = step.args[0]
-    negative = step.evidence("a negation") if x.range.lo >= 0 and x.source is Source.DATA else None
+    negative = (
+        step.evidence(Origin.COINCIDENCE, "a negation")
+        if x.range.lo >= 0 and x.source is Source.DATA
+        else None
+    )
     return derive(
         step, interval.negate(x.range), zero=x.zero, negative=negative, infinite=x.infinite, capped=x.capped
     )
@@ -185,8 +259,9 @@ def mul(step: Step) -> Value:
         step,
         bounds,
         (a, b),
-        zero=a.zero or b.zero,
-        negative=None if a.range.hi <= 0 or b.range.hi <= 0 else a.negative or b.negative,
+        zero=likelier(a.zero, b.zero),
+        negative=None if a.range.hi <= 0 or b.range.hi <= 0 else likelier(a.negative, b.negative),
+        texture=sparsest if (sparsest := max(a.texture, b.texture)) >= Texture.LABELS else None,
         infinite=a.infinite or b.infinite,
         margin=_kept_margin(a, b),
         capped=any(x.capped and (y.capped or y.source is Source.FIXED) for x, y in ((a, b), (b, a))),
@@ -219,6 +294,7 @@ def div(step: Step) -> Value:
         infinite=a.infinite,
         margin=margin,
         capped=capped,
+        texture=a.texture if a.source is Source.DATA else None,
     )
 
 
@@ -248,11 +324,13 @@ def power(step: Step) -> Value:
 def matmul(step: Step) -> Value:
     a, b = step.args[:2]
     if is_unit_vector(a) and is_unit_vector(b):
-        cosine = step.evidence("a cosine")
+        cosine = step.evidence(Origin.ROUNDING, "a cosine")
         return derive(step, COSINE, (a, b), zero=cosine, negative=cosine)._replace(selection=0)
     bounds = interval.total(interval.multiply(a.range, b.range))
     own = a.key == b.key and a.source is Source.DATA
-    zero = step.evidence("a product with itself") if own else a.zero and b.zero
+    zero = rarer(a.zero, b.zero)
+    if own:
+        zero = step.evidence(origin_of_statistic(step, is_per_sample=False), "a product with itself")
     return derive(step, bounds, (a, b), zero=zero)._replace(selection=0)
 
 
@@ -268,7 +346,8 @@ def add_product(step: Step) -> Value:
         x = x._replace(range=interval.multiply(x.range, beta.range))
     scaled = interval.multiply(product.range, alpha.range) if alpha else product.range
     if alpha is not None and alpha.range.hi < 0:
-        return difference(step, x, product._replace(range=interval.negate(scaled)))
+        cross = replace(step, name="matmul", args=step.args[-2:], users=[])
+        return difference(step, x, product._replace(range=interval.negate(scaled), step=cross))
     return add(replace(step, args=(x, product._replace(range=scaled)), keywords={}))
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from math import inf
 
 from fastnan_lint.analysis.operations.derive import Transfer
+from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture
 from fastnan_lint.analysis.values.interval import ANY, NONZERO, UNIT, Interval, between, exactly, hull
-from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 _BELOW_ONE = 1 - 2.0**-24
 
@@ -30,7 +31,7 @@ def arange(step: Step) -> Value:
         start, end = Value(range=exactly(0)), start or end or Value()
     if stride is not None and stride.range.lo < 0:  # counts down, and stops short of `end`
         return _made(step, between(end.range.lo, start.range.hi, zero=end.range.lo < 0))
-    zero = step.evidence("a range from 0") if start.range.constant == 0 else None
+    zero = step.evidence(Origin.WRITTEN, "a range from 0") if start.range.constant == 0 else None
     result = _made(step, between(start.range.lo, max(end.range.hi, start.range.lo + 1)), zero)
     is_whole = start.range.lo % 1 == 0 and (stride is None or stride.range.lo % 1 == 0)
     return result._replace(dtype="int" if is_whole else None)
@@ -41,9 +42,11 @@ def linspace(step: Step) -> Value:
     if start is None or end is None:
         return _made(step, ANY)
     ends = hull(start.range, end.range)
-    zero = step.evidence("a range from 0") if start.range.constant == 0 else None
+    zero = step.evidence(Origin.WRITTEN, "a range from 0") if start.range.constant == 0 else None
     result = _made(step, between(ends.lo, ends.hi, zero=ends.zero or ends.lo < 0), zero)
-    return result._replace(negative=step.evidence("a range from below 0") if start.range.hi < 0 else None)
+    return result._replace(
+        negative=step.evidence(Origin.WRITTEN, "a range from below 0") if start.range.hi < 0 else None
+    )
 
 
 def _is_sample_data(step: Step) -> bool:
@@ -53,16 +56,20 @@ def _is_sample_data(step: Step) -> bool:
 
 def rand(step: Step) -> Value:
     if _is_sample_data(step):
-        return _made(step, between(0, _BELOW_ONE), step.evidence("rand"))._replace(source=Source.DATA)
+        return _made(step, between(0, _BELOW_ONE), step.evidence(Origin.DRAW))._replace(
+            source=Source.DATA, texture=Texture.DENSE
+        )
     # A float64 draw is 0 too seldom to matter. A float32 one is 0 once in 17 million.
     if step.library == "numpy":
         return _made(step, between(0, _BELOW_ONE, zero=False))
-    return _made(step, between(0, _BELOW_ONE), step.evidence("rand"))
+    return _made(step, between(0, _BELOW_ONE), step.evidence(Origin.DRAW))
 
 
 def randn(step: Step) -> Value:
     bounds = ANY if _is_sample_data(step) else NONZERO
-    return _made(step, bounds)._replace(source=Source.DATA, negative=step.evidence("randn"))
+    return _made(step, bounds)._replace(
+        source=Source.DATA, negative=step.evidence(Origin.SIGN, "randn"), texture=Texture.DENSE
+    )
 
 
 def uniform(step: Step) -> Value:
@@ -74,13 +81,13 @@ def uniform(step: Step) -> Value:
     from_zero = low is not None and low.range.constant == 0
     if step.library == "numpy" and not _is_sample_data(step):
         return _made(step, between(lo, max(lo, hi), zero=False))
-    return _made(step, between(lo, max(lo, hi)), step.evidence("rand") if from_zero else None)
+    return _made(step, between(lo, max(lo, hi)), step.evidence(Origin.DRAW) if from_zero else None)
 
 
 OTHERS: dict[str, Transfer] = {
     "zeros": lambda step: _made(step, exactly(0)),
     "ones": lambda step: _made(step, exactly(1)),
-    "eye": lambda step: _made(step, UNIT, step.evidence("eye")),
+    "eye": lambda step: _made(step, UNIT, step.evidence(Origin.EYE)),
     "empty": lambda step: _made(step, ANY),
     "full": full,
     "arange": arange,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture, blend
 from fastnan_lint.analysis.values.interval import Interval
 from fastnan_lint.analysis.values.precision import round_number, round_range
-from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 Transfer = Callable[[Step], Value]
 _WIDTH = {"float16": 1, "bfloat16": 1, "float32": 2, "float64": 3}
@@ -45,15 +46,20 @@ def derive(
     infinite: Evidence | None = None,
     margin: float = 0.0,
     capped: bool = False,
+    texture: Texture | None = None,
 ) -> Value:
     """Return the result of `step` on `operands` (by default its first argument), rounded to its dtype."""
     operands = step.args[:1] if operands is None else operands
     kind, source, grad, lost_eps, selection = result_kind(step, operands), Source.FIXED, False, None, 0
+    blended = picked_by = None
     for operand in operands:
+        if operand.source is Source.DATA:
+            blended = operand.texture if blended is None else blend(blended, operand.texture)
         source = max(source, operand.source)
         grad = grad or operand.grad
         lost_eps = lost_eps or operand.lost_eps
         selection = selection or operand.selection
+        picked_by = picked_by or operand.picked_by
     dtype = None if kind is Kind.SCALAR else result_dtype(operands)
     if kind is Kind.SCALAR or kind is Kind.ARRAY:
         grad, bounds = False, round_range(bounds, dtype)
@@ -73,6 +79,8 @@ def derive(
         infinite,
         lost_eps,
         selection,
+        texture=(blended or Texture.PLAIN) if texture is None else texture,
+        picked_by=picked_by,
     )
 
 
@@ -88,7 +96,9 @@ def meeting(value: Value, other: Value, step: Step) -> Value:
     if rounded == exact:
         return value
     if _swallows_eps(value, rounded, precision):
-        value = value._replace(lost_eps=step.evidence(f"eps rounded away in {precision}"), margin=0.0)
+        value = value._replace(
+            lost_eps=step.evidence(Origin.LOST_EPS, f"eps rounded away in {precision}"), margin=0.0
+        )
     elif rounded in (float("inf"), float("-inf")):
         return value  # the overflow rule needs the number as written
     return value._replace(range=round_range(value.range, precision))

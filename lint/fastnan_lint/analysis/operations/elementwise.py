@@ -9,6 +9,7 @@ from math import inf
 from fastnan_lint.analysis.operations.arithmetic import COSINE, difference
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size
 from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture, likelier
 from fastnan_lint.analysis.values.interval import (
     ANY,
     NON_NEGATIVE,
@@ -19,21 +20,21 @@ from fastnan_lint.analysis.values.interval import (
     rising,
 )
 from fastnan_lint.analysis.values.precision import largest_exponent
-from fastnan_lint.analysis.values.value import Evidence, Source, Step, Value, number
+from fastnan_lint.analysis.values.value import Source, Step, Value, number
 
 _NON_POSITIVE = interval.negate(NON_NEGATIVE)
 
 
-def _found(step: Step, cause: str) -> Evidence | None:
+def _found(step: Step, origin: Origin, cause: str = "") -> Evidence | None:
     """What a function does to constants and settings is no evidence."""
-    return step.evidence(cause) if step.args[0].source is Source.DATA else None
+    return step.evidence(origin, cause) if step.args[0].source is Source.DATA else None
 
 
-def reaching(bounds: Interval, cause: str) -> Transfer:
+def reaching(bounds: Interval, origin: Origin, cause: str) -> Transfer:
     """An operation whose results fill `bounds`, whatever its input."""
 
     def transfer(step: Step) -> Value:
-        found = _found(step, cause)
+        found = _found(step, origin, cause)
         return derive(step, bounds, zero=found, negative=found)._replace(lost_eps=None)
 
     return transfer
@@ -55,15 +56,15 @@ def _keeping_sign(function: Callable[[float], float], domain: Interval = ANY) ->
     return transfer
 
 
-def _saturating(function: Callable[[float], float], cause: str) -> Transfer:
+def _saturating(function: Callable[[float], float], origin: Origin, cause: str) -> Transfer:
     """A rising function that floats take all the way to its limits."""
 
     def transfer(step: Step) -> Value:
         x = step.args[0]
-        bounds, found = rising(function, x.range), _found(step, cause)
+        bounds, found = rising(function, x.range), _found(step, origin, cause)
         if bounds.lo < 1e-38 and bounds.lo >= 0 and x.range.lo < 0:
             bounds = between(0, bounds.hi)
-        return derive(step, bounds, zero=found, negative=found)._replace(lost_eps=None)
+        return derive(step, bounds, zero=found, negative=found, texture=Texture.DENSE)._replace(lost_eps=None)
 
     return transfer
 
@@ -75,8 +76,14 @@ def _logarithm(function: Callable[[float], float]) -> Transfer:
         if len(step.args) > 1:  # `math.log(x, base)`
             bounds = ANY
         margin = 1.0 if bounds.lo >= 0 or x.capped else 0.0
-        infinite = step.evidence("the log of a mask") if x.zero and x.zero.cause == "a mask" else None
-        return derive(step, bounds, margin=margin, infinite=infinite)._replace(lost_eps=None)
+        is_mask = x.dtype != "int" and x.zero is not None and x.range.hi == 1 and x.texture >= Texture.LABELS
+        infinite = step.evidence(Origin.MASK, "the log of a mask") if is_mask else None
+        total = x.made_by("add")  # `log(count + 1)` is 0 where the count is
+        is_count = total is not None and x.texture >= Texture.LABELS and total.args[1].range.constant == 1
+        zero = step.evidence(Origin.LABELS, "the log of a count plus 1") if is_count else None
+        return derive(
+            step, bounds, zero=zero, margin=0.0 if is_count else margin, infinite=infinite
+        )._replace(lost_eps=None)
 
     return transfer
 
@@ -85,7 +92,7 @@ def exp(step: Step) -> Value:
     """An unknown exponent is trusted to be moderate. One that can only fall is not, and underflows to 0."""
     x = step.args[0]
     bounds = between(*rising(math.exp, x.range)[:2], zero=False)
-    found = _found(step, "an exp that underflows")
+    found = _found(step, Origin.UNDERFLOW)
     if found and x.range.lo < -largest_exponent(x.precision) and (x.range.hi <= 0 or x.infinite):
         return derive(step, between(0, bounds.hi), zero=found)._replace(lost_eps=None)
     return derive(step, bounds)._replace(lost_eps=None)
@@ -98,7 +105,11 @@ def expm1(step: Step) -> Value:
 
 def absolute(step: Step) -> Value:
     x = step.args[0]
-    zero = None if x.margin else x.zero or _found(step, "abs")
+    zero = (
+        None
+        if x.margin
+        else x.zero or _found(step, Origin.BLANK if x.texture is Texture.PLAIN else Origin.COINCIDENCE, "abs")
+    )
     bounds = interval.absolute(x.range)
     return derive(step, bounds, zero=zero, infinite=x.infinite, margin=x.margin, capped=x.capped)
 
@@ -106,12 +117,12 @@ def absolute(step: Step) -> Value:
 def sign(step: Step) -> Value:
     x = step.args[0]
     bounds = between(-1 if x.range.lo < 0 else 0, 1 if x.range.hi > 0 else 0, zero=x.range.zero)
-    return derive(step, bounds, zero=_found(step, "sign"))._replace(grad=False)
+    return derive(step, bounds, zero=_found(step, Origin.COINCIDENCE, "sign"))._replace(grad=False)
 
 
 def relu(step: Step) -> Value:
     x = step.args[0]
-    return derive(step, interval.maximum(x.range, interval.exactly(0)), zero=_found(step, "relu"))
+    return derive(step, interval.maximum(x.range, interval.exactly(0)), zero=_found(step, Origin.RELU))
 
 
 def elu(step: Step) -> Value:
@@ -128,14 +139,19 @@ def _inverse(exponent: float) -> Transfer:
 
 def rounded(step: Step) -> Value:
     x = step.args[0]
-    return derive(step, interval.whole_numbers(x.range), zero=x.zero, margin=x.margin)._replace(grad=False)
+    bounds = interval.whole_numbers(x.range)
+    if x.source is Source.DATA and bounds.zero and step.name != "ceil":  # it takes away any small margin
+        return derive(step, bounds, zero=step.evidence(Origin.COINCIDENCE, step.name))._replace(grad=False)
+    return derive(step, bounds, zero=x.zero, margin=x.margin)._replace(grad=False)
 
 
 def softmax(step: Step) -> Value:
     x = step.args[0]
     if x.range.hi - x.range.lo < largest_exponent(x.precision) / 2:  # too close together for one to vanish
         return derive(step, between(0, 1, zero=False))
-    return derive(step, UNIT, zero=step.evidence("softmax"))._replace(source=Source.DATA, lost_eps=None)
+    return derive(step, UNIT, zero=step.evidence(Origin.SOFTMAX), texture=Texture.DENSE)._replace(
+        source=Source.DATA, lost_eps=None
+    )
 
 
 def sigmoid(step: Step) -> Value:
@@ -143,27 +159,33 @@ def sigmoid(step: Step) -> Value:
     x = step.args[0]
     if x.source is Source.SETTING and x.is_array:
         step.args = [x._replace(source=Source.DATA), *step.args[1:]]
-    return _saturating(_sigmoid, "sigmoid")(step)
+    is_weight = x.negative is not None and x.negative.origin is Origin.DRIFT and not x.made_by("add", "mul")
+    origin = Origin.CONSTANT if is_weight or x.texture is Texture.STEADY else Origin.SIGMOID
+    return _saturating(_sigmoid, origin, "sigmoid")(step)
 
 
 def log_softmax(step: Step) -> Value:
-    return derive(step, _NON_POSITIVE, negative=_found(step, step.name), infinite=step.args[0].infinite)
+    return derive(
+        step, _NON_POSITIVE, negative=_found(step, Origin.SIGN, step.name), infinite=step.args[0].infinite
+    )
 
 
 def dropout(step: Step) -> Value:
     x = step.args[0]
     bounds = between(-inf if x.range.lo < 0 else 0, inf if x.range.hi > 0 else 0)
-    return derive(step, bounds, zero=x.zero or _found(step, "dropout"), negative=x.negative)
+    return derive(
+        step, bounds, zero=likelier(x.zero, _found(step, Origin.RELU, "dropout")), negative=x.negative
+    )
 
 
 def learned(step: Step) -> Value:
     """A layer with weights: its output has any sign, and a gradient whatever its input."""
-    result = derive(step, ANY, negative=step.evidence("a layer's output"))
+    result = derive(step, ANY, negative=step.evidence(Origin.LAYER), texture=Texture.DENSE)
     return result._replace(source=Source.DATA, grad=True, lost_eps=None)
 
 
 def distance(step: Step) -> Value:
-    found = step.evidence("a distance")
+    found = step.evidence(Origin.AGREEMENT)
     return derive(step, NON_NEGATIVE, step.args[:2], zero=found)._replace(selection=0, lost_eps=None)
 
 
@@ -171,13 +193,20 @@ def hypot(step: Step) -> Value:
     a, b = step.args[:2]
     bounds = between(0, inf, zero=a.range.zero and b.range.zero)
     margin = max(guard_size(a), guard_size(b))
-    return derive(step, bounds, (a, b), zero=None if margin else step.evidence("a norm"), margin=margin)
+    return derive(
+        step, bounds, (a, b), zero=None if margin else step.evidence(Origin.BLANK, "a norm"), margin=margin
+    )
 
 
 def loss(step: Step) -> Value:
-    result = derive(step, NON_NEGATIVE, step.args[:2], zero=step.evidence("a loss"))._replace(lost_eps=None)
-    reduction = step.keywords.get("reduction")
-    return result if reduction is not None and reduction.ref == "none" else result._replace(selection=0)
+    is_each = "reduction" in step.keywords and step.keywords["reduction"].ref == "none"
+    result = derive(
+        step,
+        NON_NEGATIVE,
+        step.args[:2],
+        zero=step.evidence(Origin.AGREEMENT if is_each else Origin.DENSE, "a loss"),
+    )._replace(lost_eps=None)
+    return result if is_each else result._replace(selection=0)
 
 
 def log1p_argument(step: Step) -> Value:
@@ -186,7 +215,9 @@ def log1p_argument(step: Step) -> Value:
     if (negation := x.made_by("neg")) is not None:
         return difference(step, number(1, step.node), negation.args[0])
     bounds = interval.add(x.range, interval.exactly(1))
-    cancels = _found(step, "a sum that cancels") if x.range.lo == -1 or x.range.hi <= 0 else None
+    cancels = (
+        _found(step, Origin.DIFFERENCE, "a sum that cancels") if x.range.lo == -1 or x.range.hi <= 0 else None
+    )
     return derive(step, bounds, zero=cancels, margin=x.margin)
 
 
@@ -200,8 +231,8 @@ def _softplus(x: float) -> float:
 
 def softplus(step: Step) -> Value:
     if len(step.args) > 1 or step.keywords:  # another `beta`
-        return reaching(NON_NEGATIVE, "softplus")(step)
-    return _saturating(_softplus, "softplus")(step)
+        return reaching(NON_NEGATIVE, Origin.UNDERFLOW, "softplus")(step)
+    return _saturating(_softplus, Origin.UNDERFLOW, "softplus")(step)
 
 
 # These take no argument but their operand, which tells `x.log()` from `logger.log(level, text)`.
@@ -218,20 +249,20 @@ UNARY: dict[str, Transfer] = {
     "log10": _logarithm(math.log10),
     "log1p": _keeping_sign(math.log1p, between(-1, inf)),
     "sigmoid": sigmoid,
-    "tanh": _saturating(math.tanh, "tanh"),
-    "erf": _saturating(math.erf, "erf"),
-    "erfc": reaching(between(0, 2), "erfc"),
-    "sin": reaching(SIGNED_UNIT, "sin"),
-    "cos": reaching(SIGNED_UNIT, "cos"),
+    "tanh": _saturating(math.tanh, Origin.SATURATION, "tanh"),
+    "erf": _saturating(math.erf, Origin.SATURATION, "erf"),
+    "erfc": reaching(between(0, 2), Origin.UNDERFLOW, "erfc"),
+    "sin": reaching(SIGNED_UNIT, Origin.BLANK, "sin"),
+    "cos": reaching(SIGNED_UNIT, Origin.COINCIDENCE, "cos"),
     "tan": staying_in(ANY),
     "sinh": _keeping_sign(math.sinh),
     "cosh": staying_in(between(1, inf)),
     "asin": _keeping_sign(math.asin, SIGNED_UNIT),
-    "acos": reaching(between(0, math.pi), "acos"),
+    "acos": reaching(between(0, math.pi), Origin.AGREEMENT, "acos"),
     "atan": _keeping_sign(math.atan),
     "atanh": _keeping_sign(math.atanh, SIGNED_UNIT),
     "asinh": _keeping_sign(math.asinh),
-    "acosh": reaching(NON_NEGATIVE, "acosh"),
+    "acosh": reaching(NON_NEGATIVE, Origin.AGREEMENT, "acosh"),
     "floor": rounded,
     "ceil": rounded,
     "trunc": rounded,
@@ -240,16 +271,18 @@ OTHERS: dict[str, Transfer] = {
     "round": rounded,
     "logit": staying_in(ANY),
     "relu": relu,
-    "relu6": reaching(between(0, 6), "relu6"),
+    "relu6": reaching(between(0, 6), Origin.RELU, "relu6"),
     "elu": elu,
-    "hardsigmoid": reaching(UNIT, "hardsigmoid"),
+    "hardsigmoid": reaching(UNIT, Origin.RELU, "hardsigmoid"),
     "softplus": softplus,
     "softmax": softmax,
     "log_softmax": log_softmax,
     "logsigmoid": log_softmax,
-    "normalize": reaching(COSINE, "normalize"),
-    "cosine_similarity": reaching(COSINE, "a cosine"),
-    "one_hot": lambda step: derive(step, UNIT, zero=step.evidence("one_hot"))._replace(grad=False),
+    "normalize": reaching(COSINE, Origin.COINCIDENCE, "normalize"),
+    "cosine_similarity": reaching(COSINE, Origin.ROUNDING, "a cosine"),
+    "one_hot": lambda step: derive(
+        step, UNIT, zero=step.evidence(Origin.MASK, "one_hot"), texture=Texture.MASK
+    )._replace(grad=False),
     "dropout": dropout,
     "linear": learned,
     "mse_loss": loss,

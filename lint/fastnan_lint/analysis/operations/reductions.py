@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 
-from fastnan_lint.analysis.operations.arithmetic import COSINE, is_unit_vector
+from fastnan_lint.analysis.operations.arithmetic import COSINE, is_square, is_unit_vector
 from fastnan_lint.analysis.operations.derive import Transfer, derive
+from fastnan_lint.analysis.operations.provenance import origin_of_statistic
 from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.interval import ANY, AT_LEAST_ONE, NON_NEGATIVE, POSITIVE, Interval, between
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 
-def _reduced(step: Step, bounds: Interval, cause: str, *, margin: float = 0.0) -> Value:
+def _reduced(
+    step: Step, bounds: Interval, cause: str, *, margin: float = 0.0, origin: Origin | None = None
+) -> Value:
     """Data can be all zeros, so a reduction of it is evidence. One of other constants is not."""
     x = step.args[0]
     if (x.source is Source.FIXED and not (x.is_array and x.range.constant == 0)) or margin:
         return derive(step, bounds, margin=margin)._replace(selection=0)
     negative = x.negative if bounds.lo < 0 else None
-    result = derive(step, bounds, zero=step.evidence(cause), negative=negative, infinite=x.infinite)
+    zero = step.evidence(origin or origin_of_statistic(step), cause)
+    result = derive(step, bounds, zero=zero, negative=negative, infinite=x.infinite)
     kind = Kind.ARRAY if step.library == "numpy" else result.kind
     return result._replace(
         kind=kind, source=Source.DATA, selection=0, lost_eps=result.lost_eps if x.made_by("add") else None
@@ -51,16 +56,11 @@ def _combining(combine: Callable[[Interval], Interval], cause: str) -> Transfer:
             return _reduced(step, interval.meet(combine(x.range), POSITIVE) or POSITIVE, cause)
         product = x.made_by("mul")
         if step.name == "sum" and product is not None and all(map(is_unit_vector, product.args[:2])):
-            return _reduced(step, COSINE, "a cosine")
-        squares = x.range.lo >= 0 and step.name in ("sum", "mean") and _is_square(x)
+            return _reduced(step, COSINE, "a cosine", origin=Origin.ROUNDING)
+        squares = x.range.lo >= 0 and step.name in ("sum", "mean") and is_square(x)
         return _reduced(step, combine(x.range), f"{cause} of squares" if squares else cause, margin=x.margin)
 
     return transfer
-
-
-def _is_square(x: Value) -> bool:
-    product = x.made_by("mul")
-    return bool(x.made_by("pow") or (product and product.args[0].key == product.args[1].key))
 
 
 def _average(x: Interval) -> Interval:
@@ -91,33 +91,39 @@ def norm(step: Step) -> Value:
 def spread(step: Step) -> Value:
     x, cause = step.args[0], "a variance" if step.name == "var" else "a spread"
     if x.range.constant is not None and x.made_by("zeros", "ones", "full", "literal"):
-        return derive(step, NON_NEGATIVE, zero=step.evidence(f"{cause} of equal numbers"))
+        return derive(step, NON_NEGATIVE, zero=step.evidence(Origin.WRITTEN, f"{cause} of equal numbers"))
     if x.range == ANY and x.source is Source.FIXED:  # it has several elements, so is no config scalar
-        return derive(step, NON_NEGATIVE, zero=step.evidence(cause))._replace(source=Source.DATA)
+        return derive(step, NON_NEGATIVE, zero=step.evidence(Origin.WHOLE, cause))._replace(
+            source=Source.DATA
+        )
     is_noise = x.made_by("randn") and not x.range.zero
     return _reduced(step, POSITIVE if is_noise else NON_NEGATIVE, cause)
 
 
 def counted(step: Step) -> Value:
-    result = derive(step, NON_NEGATIVE, zero=step.evidence("a count"))
+    result = derive(step, NON_NEGATIVE, zero=step.evidence(Origin.COUNT), texture=Texture.MASK)
     return result._replace(source=Source.DATA, grad=False, selection=0, dtype=None)
 
 
 def size(step: Step) -> Value:
     """A size is trusted not to be 0, unless a mask chose the elements."""
     if step.args[0].selection:
-        return Value(Kind.SCALAR, NON_NEGATIVE, zero=step.evidence("the size of a selection"))
+        return Value(Kind.SCALAR, NON_NEGATIVE, zero=step.evidence(Origin.COUNT, "the size of a selection"))
     return Value(Kind.SCALAR, AT_LEAST_ONE, source=Source.FIXED)
 
 
 def determinant(step: Step) -> Value:
-    return _reduced(step, ANY, "a determinant")
+    return _reduced(step, ANY, "a determinant", origin=Origin.COINCIDENCE)
 
 
 OTHERS: dict[str, Transfer] = {
     "sum": _combining(interval.total, "a sum"),
     "cumsum": lambda step: _reduced(
-        step, interval.total(step.args[0].range), "a sum", margin=step.args[0].margin
+        step,
+        interval.total(step.args[0].range),
+        "a sum",
+        margin=step.args[0].margin,
+        origin=Origin.COINCIDENCE,
     ),
     "trace": _combining(interval.total, "a trace"),
     "mean": _combining(_average, "a mean"),
@@ -132,7 +138,7 @@ OTHERS: dict[str, Transfer] = {
     "var": spread,
     "ptp": spread,
     "det": determinant,
-    "diff": lambda step: _reduced(step, ANY, "a difference"),
+    "diff": lambda step: _reduced(step, ANY, "a difference", origin=Origin.DIFFERENCE),
     "logsumexp": lambda step: derive(step, between(step.args[0].range.lo, inf))._replace(selection=0),
     "count_nonzero": counted,
     "bincount": counted,

@@ -9,16 +9,21 @@ from math import inf
 from fastnan_lint.analysis.operations.arithmetic import operands
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting, result_kind
 from fastnan_lint.analysis.values import interval
+from fastnan_lint.analysis.values.evidence import Origin, Texture, likelier
 from fastnan_lint.analysis.values.interval import ANY, NON_NEGATIVE, UNIT, between, exactly, hull
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value, join
-
-_FILLED_WITH_ZERO = "a fill with 0"
 
 
 def mask(step: Step) -> Value:
     kind = result_kind(step, step.args)
     source = max(value.source for value in step.args)
-    return Value(kind, UNIT, source=source, dtype="bool", zero=step.evidence("a mask"))
+    # A test of a mask, as in `mask == 1`, is no better known than that mask.
+    is_named = all(
+        x.dtype == "bool" and x.texture is Texture.LABELS for x in step.args if x.source is Source.DATA
+    )
+    is_padding = any(x.made_by("arange") for x in step.args)  # it keeps the first element of each sequence
+    texture = Texture.LABELS if is_named or is_padding else Texture.MASK
+    return Value(kind, UNIT, source=source, dtype="bool", zero=step.evidence(Origin.MASK), texture=texture)
 
 
 def _comparison(compare: Callable[[float, float], bool]) -> Transfer:
@@ -49,7 +54,7 @@ def _at_least(step: Step, x: Value, floor: Value) -> Value:
     zero = None
     if not margin:
         at_zero = floor.range.constant == 0 and x.source is not Source.FIXED
-        zero = x.zero or floor.zero or (step.evidence("a floor of 0") if at_zero else None)
+        zero = likelier(x.zero or floor.zero, step.evidence(Origin.EDGE, "a floor of 0") if at_zero else None)
     negative = None if margin else x.negative
     return derive(step, bounds, (x, floor), zero=zero, negative=negative, margin=margin, capped=x.capped)
 
@@ -90,7 +95,7 @@ def _stands_in_for(fill: Value, other: Value) -> bool:
     if fill.margin and lowered is not None and lowered.args[1].is_eps:  # `where(x >= 0, x + eps, x - eps)`
         return True
     positive = fill.source is not Source.DATA and guard_size(fill) > 0 and not fill.infinite
-    emptied = other.zero is not None and other.zero.cause == _FILLED_WITH_ZERO
+    emptied = other.zero is not None and other.zero.origin is Origin.FILL
     return positive and not emptied and other.range.constant is None and other.range.hi > 0
 
 
@@ -101,7 +106,7 @@ def chosen(step: Step, a: Value, b: Value) -> Value:
     a, b = meeting(a, b, step), meeting(b, a, step)
     both = join(a, b)
     filled = any(x.range.constant == 0 for x in (a, b)) and step.name != "setitem"
-    zero = both.zero or (step.evidence(_FILLED_WITH_ZERO) if filled else None)
+    zero = likelier(both.zero, step.evidence(Origin.FILL) if filled else None)
     if both.range.zero and not any(x.range.zero and not guard_size(x) for x in (a, b)):
         both = both._replace(margin=both.margin or 1.0)
     elif step.name != "setitem" and (_stands_in_for(a, b) or _stands_in_for(b, a)):
@@ -151,7 +156,9 @@ def lerp(step: Step) -> Value:
 
 def triangle(step: Step) -> Value:
     x = step.args[0]
-    result = derive(step, hull(x.range, exactly(0)), zero=step.evidence(step.name), infinite=x.infinite)
+    result = derive(
+        step, hull(x.range, exactly(0)), zero=step.evidence(Origin.WRITTEN, step.name), infinite=x.infinite
+    )
     return result._replace(dtype=x.dtype)
 
 
@@ -159,8 +166,10 @@ def accumulated(step: Step) -> Value:
     """`index_add` and `scatter_add` leave the places that no index names as they were."""
     x, added = step.args[0], step.args[-1]
     bounds = interval.add(x.range, hull(interval.total(added.range), exactly(0)))
-    zero = step.evidence("a sum by index") if x.range.constant == 0 else x.zero
-    return derive(step, bounds, (x, added), zero=zero, margin=x.margin)._replace(source=Source.DATA)
+    zero = step.evidence(Origin.COUNT, "a sum by index") if x.range.constant == 0 else x.zero
+    return derive(step, bounds, (x, added), zero=zero, margin=x.margin, texture=Texture.MASK)._replace(
+        source=Source.DATA
+    )
 
 
 def positions(step: Step) -> Value:

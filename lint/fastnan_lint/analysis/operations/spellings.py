@@ -35,6 +35,7 @@ ALIASES = _aliases(
         "asinh": "arcsinh",
         "acosh": "arccosh",
         "sigmoid": "expit",
+        "lgamma": "gammaln",
         "softmax": "softmin gumbel_softmax",
         "clamp": "clip clamp_min",
         "maximum": "fmax",
@@ -115,6 +116,7 @@ LAYERS = _aliases(
         "dropout": "Dropout Dropout1d Dropout2d Dropout3d",
         "cosine_similarity": "CosineSimilarity",
         "cdist": "PairwiseDistance",
+        "kl_div": "KLDivLoss",
         "mse_loss": "MSELoss L1Loss SmoothL1Loss HuberLoss CrossEntropyLoss BCELoss BCEWithLogitsLoss",
         "linear": "Linear LazyLinear Bilinear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d Embedding "
         "LayerNorm RMSNorm InstanceNorm1d InstanceNorm2d InstanceNorm3d "
@@ -122,6 +124,8 @@ LAYERS = _aliases(
         "view": "Identity Flatten Unflatten",
     }
 )
+
+_COMPOUNDS = {"div": ["addcdiv"], "std": ["std_mean"], "var": ["var_mean"], "amax": ["max"], "amin": ["min"]}
 
 _MODULES: dict[str, Library] = {
     **dict.fromkeys(
@@ -141,9 +145,21 @@ def library_function(dotted: str) -> tuple[Library, str] | None:
     return (_MODULES[module], name) if module in _MODULES else None
 
 
+def library_of(dotted: str) -> Library | None:
+    """Return the library that any name of torch, NumPy or SciPy works with, such as `torch.optim.Adam`."""
+    package = dotted.partition(".")[0]
+    return "torch" if package == "torch" else "numpy" if package in ("numpy", "scipy") else None
+
+
 @lru_cache(maxsize=4096)
 def canonical(spelling: str) -> tuple[str, bool]:
     """Return an operation's one name, and whether this spelling works in place."""
     in_place = spelling.endswith("_") and not spelling.endswith("__") and spelling != "bool_"
     name = spelling[:-1] if in_place else spelling
     return ALIASES.get(name, name), in_place
+
+
+def words_for(name: str) -> set[str]:
+    """Return the words that code can reach the operation `name` by, apart from operators."""
+    spelled = {word for word, meant in (*ALIASES.items(), *LAYERS.items()) if meant == name}
+    return {name, *spelled, *_COMPOUNDS.get(name, ())}

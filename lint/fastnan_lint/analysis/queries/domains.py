@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
 from typing import NamedTuple
 
-from fastnan_lint.analysis.interpreter.conventions import names_a_square
+import libcst as cst
+
 from fastnan_lint.analysis.operations.elementwise import log1p_argument
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import confidence_in
+from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture
 from fastnan_lint.analysis.values.interval import ANY
-from fastnan_lint.analysis.values.value import Evidence, Kind, Source, Step, Value
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
+from fastnan_lint.findings import Confidence
 
-LOGS = frozenset({"log", "log2", "log10", "log1p", "logit"})
+LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "lgamma", "digamma"})
 DIVISIONS = frozenset({"div", "reciprocal"})
 ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 INVERSE_TRIG = frozenset({"acos", "asin", "atanh", "acosh"})
@@ -27,11 +30,6 @@ _RESULTS = {
 }
 
 
-class Grounds(Enum):
-    EVIDENCE = auto()  # the source shows that the bad value can occur
-    UNKNOWN = auto()  # nothing rules it out, or only older torch versions fail
-
-
 class Breach(NamedTuple):
     """An operand that can leave its function's domain."""
 
@@ -39,18 +37,25 @@ class Breach(NamedTuple):
     position: int  # of the operand among the step's arguments
     value: str  # what it can be: "0", "negative", "outside [-1, 1]"
     evidence: Evidence | None
-    grounds: Grounds
     in_gradient: bool = False  # the result is finite, and only its gradient is not
+    doubtful: bool = False  # something speaks against the evidence
+
+    def confidence(self, step: Step) -> Confidence:
+        return (
+            Confidence.LOW
+            if self.doubtful
+            else confidence_in(self.evidence, step, in_gradient=self.in_gradient)
+        )
 
 
 def breach_of(step: Step) -> Breach | None:
     """Return how a step of a partial function can fail, whatever later code does about it."""
-    if step.result.kind is Kind.SCALAR or not (step.library or step.context.ambient):
+    if not step.args or step.result.kind is Kind.SCALAR or not (step.library or step.context.ambient):
         return None
     if step.name in LOGS:
         breach = _of_log(step)
     elif step.name in DIVISIONS:
-        breach = _of_quotient(step) if step.name == "div" else _at_zero(step.args[0])
+        breach = _of_quotient(step) if step.name == "div" else at_zero(step, step.args[0])
     elif step.name in ROOTS:
         breach = _of_power(step)
     elif step.name in AT_ORIGIN:
@@ -58,7 +63,7 @@ def breach_of(step: Step) -> Breach | None:
     else:
         breach = _of_inverse_trig(step)
     if breach is not None and not relations.on_arrays(step):
-        return breach._replace(grounds=Grounds.UNKNOWN)
+        return breach._replace(doubtful=True)
     return breach
 
 
@@ -68,11 +73,18 @@ def unhandled_breach(step: Step) -> Breach | None:
     if breach is None or step.context.errors_expected:
         return None
     selection = relations.selecting_mask(step)
-    if relations.is_patched(step) or (selection and relations.share_data(selection[1], breach.operand)):
+    is_dropped = (
+        selection
+        and not relations.has_other_uses(step)
+        and relations.share_data(selection[1], breach.operand)
+    )
+    if relations.is_patched(step) or is_dropped:
         if not relations.gradient_flows(step):
             return None
-        if relations.is_patched(step) and not breach.in_gradient:
-            return breach._replace(grounds=Grounds.UNKNOWN)
+        # A mask that tests the operand itself has a rule of its own.
+        is_tested = selection and relations.tests_operand(selection[1], breach.operand)
+        if is_tested or (relations.is_patched(step) and not breach.in_gradient):
+            return breach._replace(doubtful=True)
     return breach
 
 
@@ -82,37 +94,48 @@ def exponent_of(step: Step) -> float | None:
 
 
 def _graded(operand: Value, position: int, value: str, evidence: Evidence | None) -> Breach | None:
-    evidence = evidence or operand.lost_eps
+    evidence = operand.lost_eps or evidence
     if evidence is not None:
-        return Breach(operand, position, value, evidence, Grounds.EVIDENCE)
+        return Breach(operand, position, value, evidence)
     trusted = operand.source is Source.FIXED or (operand.source is Source.SETTING and not operand.is_array)
     if trusted and operand.made_by("sub") and operand.range.lo == 0:  # `len(x) - 1`
         trusted = False
-    return None if trusted else Breach(operand, position, value, None, Grounds.UNKNOWN)
+    return None if trusted else Breach(operand, position, value, None)
 
 
-def _at_zero(x: Value, position: int = 0) -> Breach | None:
+def at_zero(step: Step, x: Value, position: int = 0) -> Breach | None:
+    """Return how `x`, an operand of `step`, can be 0."""
+    if x.guessed and x.kind is not Kind.OTHER:  # a name lowers the confidence, but proves nothing
+        return Breach(x, position, "0", None)
     if not x.range.zero or x.margin:
         return None
     # Fresh zeros are mostly filled or added to, so they are evidence only while they are all that is there.
-    untouched = x.step.evidence("all zeros") if x.step and x.is_array and x.range.constant == 0 else None
-    return _graded(x, position, "0", x.zero or untouched)
+    untouched = (
+        x.step.evidence(Origin.WRITTEN, "all zeros")
+        if x.step and x.is_array and x.range.constant == 0
+        else None
+    )
+    is_named = x.texture is Texture.LABELS and x.source is Source.DATA and x.step is None
+    named = step.evidence(Origin.LABELS, "labels or counts, by their name") if is_named else None
+    return _graded(x, position, "0", x.zero or untouched or named)
 
 
-def _below_zero(x: Value) -> Breach | None:
+def below_zero(step: Step, x: Value) -> Breach | None:
     if x.range.lo >= 0:
         return None
     if not x.margin:
-        always = x.step.evidence("all negative") if x.step and x.is_array and x.range.hi < 0 else None
+        always = (
+            x.step.evidence(Origin.WRITTEN, "all negative")
+            if x.step and x.is_array and x.range.hi < 0
+            else None
+        )
         return _graded(x, 0, "negative", x.negative or always)
     # An eps makes up for a 0, not for a sign. A difference is often known by its author to be positive.
     total = x.made_by("add")
     signed = next((term.negative for term in total.args if term.negative), None) if total else None
     if total is None or signed is None or not any(term.is_eps for term in total.args):
         return None
-    return Breach(
-        x, 0, "negative", signed, Grounds.UNKNOWN if signed.cause == "a difference" else Grounds.EVIDENCE
-    )
+    return Breach(x, 0, "negative", signed, doubtful=signed.origin is Origin.ROUNDING)
 
 
 def _below_offset(x: Value) -> Breach | None:
@@ -120,37 +143,87 @@ def _below_offset(x: Value) -> Breach | None:
     if x.range.lo >= 0 or x.source is not Source.DATA or not x.made_by("add"):
         return None
     if any((term.range.constant or 0) >= 1 for term in relations.ancestry(x, through=("add",))):
-        return Breach(x, 0, "negative", None, Grounds.UNKNOWN)
+        return Breach(x, 0, "negative", None)
     return None
 
 
-def _best(*breaches: Breach | None) -> Breach | None:
+def likeliest(step: Step, *breaches: Breach | None) -> Breach | None:
     found = [breach for breach in breaches if breach is not None]
-    return next(
-        (breach for breach in found if breach.grounds is Grounds.EVIDENCE), found[0] if found else None
-    )
+    return max(found, key=lambda breach: (breach.confidence(step), bool(breach.evidence)), default=None)
 
 
 def _of_quotient(step: Step) -> Breach | None:
     """What is divided can show what the denominator is: `a / (a + b)`, or `x[..., :2] / x[..., 2:]`."""
     numerator, denominator = step.args[:2]
-    breach = _at_zero(denominator, 1)
-    if breach is None or breach.evidence or denominator.source is not Source.DATA:
+    breach = at_zero(step, denominator, 1)
+    if breach is None:
+        return _moved_pole(denominator)
+    shown = breach.evidence and breach.evidence.origin
+    if shown in (Origin.SIGN, Origin.SATURATION) and denominator.range.lo < 0:
+        return breach._replace(doubtful=True)  # it passes through 0, and seldom stops there
+    if shown not in (None, Origin.COINCIDENCE, Origin.DIFFERENCE) or denominator.source is not Source.DATA:
         return breach
     total, product = denominator.made_by("add"), numerator.made_by("mul")
     factors = {value.key for value in (numerator, *(product.args if product else ()))}
     if total is not None and any(term.key in factors for term in total.args):
-        return _graded(denominator, 1, "0", total.evidence("a sum"))
+        return _graded(
+            denominator,
+            1,
+            "0",
+            total.evidence(Origin.DENSE if denominator.texture is Texture.DENSE else Origin.SHARE, "a sum"),
+        )
+    span, offset = denominator.made_by("sub"), numerator.made_by("sub")
+    if (
+        span
+        and offset
+        and span.args[1].key == offset.args[1].key
+        and span.args[0].source is span.args[1].source is Source.DATA
+        and not denominator.texture
+    ):
+        return _graded(denominator, 1, "0", span.evidence(Origin.BLANK, "a range"))
     if denominator.is_array and denominator.part_of == (numerator.part_of or numerator.key):
-        return _graded(denominator, 1, "0", step.evidence("an element of the numerator's tensor"))
+        return _graded(
+            denominator,
+            1,
+            "0",
+            step.evidence(
+                Origin.SHARE if _divides_a_vector(step) else Origin.COINCIDENCE,
+                "an element of the numerator's tensor",
+            ),
+        )
     return breach
+
+
+def _divides_a_vector(step: Step) -> bool:
+    """Tell `p[..., :2] / p[..., 2:]`, a projection by a depth, from a ratio of two components."""
+    node = step.operand_nodes[0] if step.operand_nodes else None
+    return not isinstance(node, cst.Subscript) or isinstance(node.slice[-1].slice, cst.Slice)
+
+
+def _moved_pole(denominator: Value) -> Breach | None:
+    """An eps on a signed denominator only moves the place where it is 0."""
+    total = denominator.made_by("add")
+    if total is None or denominator.range.lo >= 0:
+        return None
+    for term, eps in (total.args[:2], total.args[1::-1]):
+        is_signed = term.negative is not None or (term.part_of and term.step is None)
+        if (
+            eps.source is not Source.DATA
+            and is_signed
+            and not term.margin
+            and not term.made_by("sum", "mean")
+        ):
+            return Breach(denominator, 1, "0", term.negative, doubtful=True)
+    return None
 
 
 def _of_log(step: Step) -> Breach | None:
     if step.name == "logit" and step.arg(1, "eps") is not None:
         return None
     x = log1p_argument(step) if step.name == "log1p" else step.args[0]
-    breach = _best(_at_zero(x), _below_zero(x))
+    if step.name in ("lgamma", "digamma"):  # they have poles, but take other negative numbers
+        return at_zero(step, x)
+    breach = likeliest(step, at_zero(step, x), below_zero(step, x), _below_offset(x))
     if breach is not None and step.name == "log1p":
         return breach._replace(value="-1")
     return breach
@@ -161,23 +234,30 @@ def _of_power(step: Step) -> Breach | None:
     if exponent is None:
         return _of_variable_power(step)
     fractional = exponent % 1 != 0
-    negative = (_below_zero(x) or _below_offset(x)) if fractional else None
+    negative = _negative_base(step) if fractional else None
     if exponent < 0:
-        return _best(_at_zero(x), negative)
-    if (
-        x.step is None
-        and x.source is Source.DATA
-        and step.operand_nodes
-        and names_a_square(step.operand_nodes[0])
-    ):
-        x = x._replace(zero=x.zero or step.evidence("a square or variance, by its name"))
-    slope = _at_zero(x) if fractional and exponent < 1 and _operand_gradient(step) else None
-    if slope is not None:
+        return likeliest(step, at_zero(step, x), negative)
+    slope = at_zero(step, x) if fractional and exponent < 1 and _operand_gradient(step) else None
+    if slope is not None:  # before 2.14, torch does not stop the gradient at the edge of a clamp either
         slope = slope._replace(in_gradient=True)
-        clamp = x.made_by("clamp")
-        if x.made_by("relu") or (clamp and clamp.arg(1, "min")):  # current torch stops the gradient there
-            slope = slope._replace(grounds=Grounds.UNKNOWN)
-    return _best(negative, slope)
+    return likeliest(step, negative, slope)
+
+
+def _negative_base(step: Step) -> Breach | None:
+    x = step.args[0]
+    breach = below_zero(step, x) or _below_offset(x)
+    if step.name != "pow" or exponent_of(step) in (0.5, -0.5):  # the author of a root has thought of its sign
+        return breach
+    if (
+        breach is None
+        and x.range.lo < 0
+        and x.source is Source.DATA
+        and not x.made_by("add", "clamp", "maximum")
+    ):
+        return Breach(x, 0, "negative", None)  # an eps further back kept it from 0 at most
+    if breach and breach.evidence and breach.evidence.origin is Origin.DIFFERENCE:
+        return breach._replace(evidence=breach.evidence._replace(origin=Origin.AGREEMENT))
+    return breach
 
 
 def _operand_gradient(step: Step) -> bool:
@@ -187,22 +267,26 @@ def _operand_gradient(step: Step) -> bool:
 def _of_variable_power(step: Step) -> Breach | None:
     """An exponent that is a size is whole. Any other may be a fraction."""
     x, exponent = step.args[:2]
-    if exponent.dtype == "int" or (exponent.kind is Kind.SCALAR and exponent.range.lo >= 1):
+    counter = exponent.made_by("arange")
+    if (counter.result if counter else exponent).dtype == "int" or (
+        exponent.kind is Kind.SCALAR and exponent.range.lo >= 1
+    ):
         return None
-    slope = _at_zero(x) if _operand_gradient(step) or exponent.range.hi < 0 else None
-    breach = _best(_below_zero(x), slope and slope._replace(in_gradient=exponent.range.hi >= 0))
+    slope = at_zero(step, x) if _operand_gradient(step) or exponent.range.hi < 0 else None
+    breach = likeliest(
+        step, _negative_base(step), slope and slope._replace(in_gradient=exponent.range.hi >= 0)
+    )
     computed = exponent.made_by("div", "reciprocal") or exponent.range.hi < 1 or exponent.is_array
-    return breach if breach is None or computed else breach._replace(grounds=Grounds.UNKNOWN)
+    return breach if breach is None or computed else breach._replace(doubtful=True)
 
 
 def _at_origin(step: Step) -> Breach | None:
-    first, second = _at_zero(step.args[0]), _at_zero(step.args[1], 1)
+    first, second = at_zero(step, step.args[0]), at_zero(step, step.args[1], 1)
     if first is None or second is None or not relations.gradient_flows(step):
         return None
     # Current versions of torch define the gradient of atan2 there.
-    shown = step.name == "hypot" and first.grounds is second.grounds is Grounds.EVIDENCE
-    grounds = Grounds.EVIDENCE if shown else Grounds.UNKNOWN
-    return first._replace(value="0 along with the other argument", grounds=grounds, in_gradient=True)
+    doubtful = step.name != "hypot" or second.evidence is None
+    return first._replace(value="0 along with the other argument", doubtful=doubtful, in_gradient=True)
 
 
 def _maker_of(x: Value) -> Evidence | None:
@@ -212,7 +296,12 @@ def _maker_of(x: Value) -> Evidence | None:
         if step is not None and (
             step.name not in _AFFINE or all(arg.source is Source.DATA for arg in step.args)
         ):
-            return step.evidence(value.zero.cause if value.zero else _RESULTS.get(step.name, step.name))
+            origin = Origin.EDGE if step.name == "clamp" else Origin.ROUNDING
+            if step.name == "literal" or value.source is not Source.DATA:
+                origin = Origin.WRITTEN if step.name == "literal" else Origin.CONSTANT
+            return step.evidence(
+                origin, _RESULTS.get(step.name) or (value.zero.cause if value.zero else step.name)
+            )
     return None
 
 
@@ -234,10 +323,12 @@ def _of_inverse_trig(step: Step) -> Breach | None:
         return None
     maker = _maker_of(x)
     if outside:
+        is_component = any(value.part_of for value in relations.ancestry(x, through=("mul", "neg")))
+        if maker is None and is_component and x.source is Source.DATA:  # of a rotation or a unit vector
+            maker = step.evidence(Origin.ROUNDING, "a component that rounding can push past 1")
         return _graded(x, 0, domain, maker if x.source is Source.DATA or x.range != ANY else None)
     if at_end and step.name == "atanh":
         return _graded(x, 0, "exactly 1 or -1", maker)
     if at_end and _operand_gradient(step):
-        breach = Breach(x, 0, "exactly 1 or -1", x.lost_eps or maker, Grounds.EVIDENCE, in_gradient=True)
-        return breach._replace(grounds=Grounds.UNKNOWN) if x.made_by("clamp") else breach
+        return Breach(x, 0, "exactly 1 or -1", x.lost_eps or maker, in_gradient=True)
     return None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.evidence import Evidence, Origin
 from fastnan_lint.analysis.values.precision import largest_exponent
 from fastnan_lint.analysis.values.value import Source, Step, Value
 
 GROWING = frozenset({"exp", "expm1", "cosh", "sinh"})
-_CARRYING = frozenset({"add", "sub", "mul", "sum", "mean", "cumsum", "masked_fill", "join"})
-_SUMS = ("sum", "mean", "cumsum")
+_CARRYING = frozenset({"add", "sub", "mul", "sum", "mean", "cumsum", "index_add", "masked_fill", "join"})
+_SUMS = ("sum", "mean", "cumsum", "index_add")
 
 
 def can_overflow(exp: Step) -> bool:
@@ -16,6 +17,22 @@ def can_overflow(exp: Step) -> bool:
     if not exp.result.is_array or x.capped or (x.source is Source.FIXED and not x.made_by("literal")):
         return False
     return (x.range.hi if exp.name.startswith("exp") else x.range.magnitude) > largest_exponent(x.precision)
+
+
+def learned_exponent(exp: Step) -> Evidence | None:
+    """Return the evidence that a network decides the exponent: a log-variance, or a ratio of policies."""
+    x = exp.args[0]
+    if (scaling := x.made_by("mul", "div", "neg")) is not None:
+        data = [factor for factor in scaling.args if factor.source is Source.DATA]
+        x = data[0] if len(data) == 1 else x
+    if (layer := x.made_by("linear")) is not None:
+        return layer.evidence(Origin.DRIFT, Origin.LAYER.words)
+    gap = x.made_by("sub")
+    if gap is not None and any(
+        value.made_by("log_prob") for value in relations.ancestry(gap.args[0], ("sum",))
+    ):
+        return gap.evidence(Origin.DRIFT, "a ratio of probabilities")
+    return None
 
 
 def formula_around(exp: Step) -> tuple[str, Step] | None:
@@ -31,7 +48,12 @@ def formula_around(exp: Step) -> tuple[str, Step] | None:
         elif user.name in ("div", "reciprocal") and user.args[-1].step is maker:
             if name := _as_denominator(user, exp, reached):
                 return name, user
-        elif user.name == "div" and _is_total(_without_eps(user.args[1])) and _has_exp(user.args[1]):
+        elif (
+            user.name == "div"
+            and not user.args[0].made_by(*_SUMS)
+            and _is_total(_without_eps(user.args[1]))
+            and _has_exp(user.args[1])
+        ):
             return "softmax", user
     return None
 
@@ -48,7 +70,12 @@ def _as_denominator(quotient: Step, exp: Step, reached: set[Step]) -> str | None
     denominator = quotient.args[-1]
     if _is_one_plus(denominator, reached):
         return "sigmoid"
-    if quotient.name == "div" and _is_total(_without_eps(denominator)) and _has_exp(quotient.args[0]):
+    if (
+        quotient.name == "div"
+        and not quotient.args[0].made_by(*_SUMS)
+        and _is_total(_without_eps(denominator))
+        and _has_exp(quotient.args[0])
+    ):
         return "tanh" if quotient.args[0].made_by("sub") and denominator.made_by("add") else "softmax"
     return None
 
@@ -80,4 +107,5 @@ def _has_exp(value: Value, depth: int = 4) -> bool:
     step = value.step
     if step is None or step.name == "exp":
         return step is not None
-    return bool(depth) and step.name in _CARRYING and any(_has_exp(arg, depth - 1) for arg in step.args[:2])
+    terms = step.args[:1] if step.name == "sub" else step.args[:4]  # `1 - exp(-x)` is no weight of a softmax
+    return bool(depth) and step.name in _CARRYING and any(_has_exp(term, depth - 1) for term in terms)

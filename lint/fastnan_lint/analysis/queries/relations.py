@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from itertools import islice
 
 from fastnan_lint.analysis.operations.spellings import words
+from fastnan_lint.analysis.values.evidence import Evidence
 from fastnan_lint.analysis.values.narrowing import OPPOSITE
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
@@ -39,7 +40,7 @@ def ancestry(value: Value, through: Container[str] | None = None) -> Iterator[Va
 
 def share_data(a: Value, b: Value) -> bool:
     """Tell whether two values were made from one tensor."""
-    keys = {value.key for value in ancestry(a) if value.source is not Source.FIXED}
+    keys = {value.key for value in ancestry(a) if value.source is not Source.FIXED or value.guessed}
     return any(value.key in keys for value in ancestry(b))
 
 
@@ -73,7 +74,18 @@ def on_arrays(step: Step) -> bool:
 
 
 def gradient_flows(step: Step) -> bool:
-    return step.result.grad and (step.library or step.context.ambient) == "torch"
+    """Tell whether a gradient can come back to `step`. None does if its result is only compared or shown."""
+    if not step.result.grad or (step.library or step.context.ambient) != "torch":
+        return False
+    queue = [step]
+    for maker in queue:
+        is_unread = not (maker.users or maker.detached or maker.name == "join")
+        if maker.escapes or is_unread or max(len(queue), len(maker.users)) > _FARTHEST:
+            return True
+        for user in maker.users:
+            if user.result.grad and user not in queue and any(x.step is maker and x.grad for x in user.args):
+                queue.append(user)
+    return False
 
 
 def selecting_mask(step: Step) -> tuple[Step, Value] | None:
@@ -84,6 +96,12 @@ def selecting_mask(step: Step) -> tuple[Step, Value] | None:
         if user.name in ("masked_fill", "index") and user.args[0].step is maker:
             return user, user.args[1]
     return None
+
+
+def has_other_uses(step: Step) -> bool:
+    """Tell whether several statements compute with the result, so that a mask in one leaves the others."""
+    users = (user for user in step.users[:_FARTHEST] if is_elementwise(user) and user.name != "join")
+    return len({id(user.context.statement) for user in users}) > 1
 
 
 def multiplying_mask(step: Step) -> tuple[Step, Value] | None:
@@ -97,7 +115,7 @@ def multiplying_mask(step: Step) -> tuple[Step, Value] | None:
 
 def is_patched(step: Step) -> bool:
     """Tell whether the code looks for non-finite results of this step, or replaces them."""
-    for _, user in downstream(step, is_elementwise):
+    for _, user in downstream(step, lambda user: is_elementwise(user) or user.name == "setitem"):
         if user.name == "nan_to_num" or user.name in _NON_FINITE_TESTS:
             return True
         if user.name in ("eq", "ne") and (user.args[0].key == user.args[1].key or user.args[1].infinite):
@@ -118,3 +136,9 @@ def eps_added_after(step: Step) -> Step | None:
             if any(other is not None and other.is_eps for other in others):
                 return user
     return None
+
+
+def selection_evidence(step: Step) -> Evidence | None:
+    """Return the comparison that picked the elements of the first operand, if the source shows one."""
+    x = step.args[0]
+    return x.picked_by if x.selection else None

@@ -150,8 +150,8 @@ def _bounded(value: Value, bounds: Interval, state: State, depth: int) -> Found:
         yield from _bounded(operand, between(-bounds.hi, bounds.hi, zero=bounds.zero), state, depth - 1)
     elif name == "amin" and bounds.lo > -inf:
         yield from _bounded(operand, between(bounds.lo, inf, zero=bounds.zero), state, depth - 1)
-    elif name == "amin" and operand.range.lo >= 0 and not bounds.zero:
-        yield from _bounded(operand, POSITIVE, state, depth - 1)
+    elif name == "amin" and not bounds.zero:  # whoever tests the minimum for 0 knows that nothing is below
+        yield from _bounded(operand, POSITIVE if operand.range.lo >= 0 else NONZERO, state, depth - 1)
     elif name == "amax" and bounds.hi < inf:
         yield from _bounded(operand, between(-inf, bounds.hi, zero=bounds.zero), state, depth - 1)
     elif name in ("sqrt", "pow", "mul") and not bounds.zero:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import libcst as cst
 
+from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.scope import Scope
-from fastnan_lint.analysis.values.value import Items, Kind, Source, Value
+from fastnan_lint.analysis.values.value import Callee, Items, Kind, Source, Value
+from fastnan_lint.sources.outline import Outline
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,14 +19,24 @@ class Imported:
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class InProject:
+    """A module of the project, or one of its names that nothing has read yet."""
+
+    outline: Outline
+    dotted: str
+    member: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Layer(Callee):
     """A `torch.nn` module, reduced to the operation that gives its output."""
 
     operation: str
+    options: Mapping[str, Value] = field(default_factory=dict, compare=False)  # keywords of its function
 
 
 @dataclass(slots=True, eq=False)
-class Function:
+class Function(Callee):
     node: cst.FunctionDef | cst.Lambda
     statement: cst.CSTNode  # the definition itself, or the statement around a lambda
     scope: Scope  # where it is defined
@@ -33,7 +45,7 @@ class Function:
     decorators: frozenset[str] = frozenset()  # last parts of their names
     grad_enabled: bool = True
     module_index: int = 0
-    worth_following: bool = True  # until a call takes more than its allowance, or does nothing numerical
+    stage: Stage = Stage.HELPER
 
     @property
     def name(self) -> str:
@@ -50,20 +62,24 @@ class Function:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Method:
+class Method(Callee):
     function: Function
     receiver: Value
 
 
 @dataclass(slots=True, eq=False)
 class Class:
+    name: str
     bases: Sequence[Value]
     members: dict[str, Value] = field(default_factory=dict)  # what the class body defines
     attributes: dict[str, Value] = field(default_factory=dict)  # what its methods store on `self`
-    readers: dict[str, list[Function]] = field(default_factory=dict)  # the methods that read each attribute
+    # What methods other than the constructor store waits here, so that none of them sees another's first.
+    pending: dict[str, dict[Function, Value]] = field(default_factory=dict)
+    readers: dict[str, set[Function]] = field(default_factory=dict)  # the functions that read each attribute
+    is_constructed: bool = False
 
     def lineage(self) -> Iterator[Class]:
-        """Yield this class and its nearest ancestors in the same file."""
+        """Yield this class and its nearest ancestors."""
         found = [self]
         for current in found:
             yield current

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fastnan_lint.analysis.values.names import Names
+from fastnan_lint.sources.outline import Home, Outline
 
 
 @dataclass(eq=False)
@@ -14,6 +15,15 @@ class Scope:
     parent: Scope | None = None
     bound: set[str] = field(default_factory=set)
     imports: dict[str, str] = field(default_factory=dict)
+    # These belong to a module's scope.
+    home: Home | None = None
+    outline: Outline | None = None  # of an imported module, whose names are bound as they are read
+    star_imports: list[Outline] = field(default_factory=list)
+    filled: set[str] = field(default_factory=set)  # the attributes written to in place; "*" for any
+
+    @property
+    def module(self) -> Scope:
+        return self if self.parent is None else self.parent.module
 
     def owner_of(self, name: str) -> Scope | None:
         scope: Scope | None = self

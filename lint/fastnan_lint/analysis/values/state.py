@@ -55,7 +55,7 @@ class State:
     def __init__(self) -> None:
         self.slots: Journal[Slot, Value] = Journal()
         self.facts: Journal[int, Interval] = Journal()
-        self.kinds: dict[int, Kind] = {}  # what the use of an unknown value has shown it to be
+        self.kinds: Journal[int, Kind] = Journal()  # what the use of an unknown value has shown it to be
         self._keys: dict[Hashable, int] = {}
         self._unused = count(1)
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import libcst as cst
 
+from fastnan_lint.analysis.values.activity import Activity
+from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture, blend, likelier
 from fastnan_lint.analysis.values.interval import ANY, Interval, exactly, hull, meet
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 Library = Literal["torch", "numpy", "math"]
 EPS_LIMIT = 1e-3  # the largest number that still reads as an eps
 _DEEPEST_TUPLE = 2
+_MOST_CHOICES = 6
 _LONGEST_TUPLE = 16  # longer ones are joined as a whole, not member by member
 
 
@@ -38,14 +41,6 @@ class Source(IntEnum):
     DATA = 2
 
 
-class Evidence(NamedTuple):
-    """The place in the source that lets a value be 0, negative or infinite."""
-
-    cause: str  # such as "softmax" or "a difference"
-    node: cst.CSTNode
-    module_index: int
-
-
 class Value(NamedTuple):
     kind: Kind = Kind.UNKNOWN
     range: Interval = ANY
@@ -63,6 +58,9 @@ class Value(NamedTuple):
     part_of: int = 0  # the key of the value that it was indexed out of
     step: Step | None = None  # reshaping, indexing and casting keep the step of their operand
     ref: object = None  # what it is if it is not a number: a string, `Items`, or a class from objects.py
+    texture: Texture = Texture.PLAIN
+    picked_by: Evidence | None = None  # the comparison that made the mask of `selection`
+    guessed: bool = False  # only its name says what it is
 
     @property
     def is_array(self) -> bool:
@@ -97,6 +95,7 @@ class Value(NamedTuple):
             zero=self.zero if narrowed.zero else None,
             negative=self.negative if narrowed.lo < 0 else None,
             infinite=self.infinite if isinf(narrowed.magnitude) else None,
+            guessed=False,
         )
 
 
@@ -110,6 +109,7 @@ class Context(NamedTuple):
     module_index: int
     scope: Scope
     ambient: Library | None  # the array library that the file imports, torch before NumPy
+    activity: Activity
     followed: bool  # in a call that was followed from its caller
     conditional: bool  # only if some test passes
     errors_expected: bool  # under `np.errstate`
@@ -130,6 +130,10 @@ class Step:
     result: Value = _NOT_YET
     count: Interval | None = None  # how many elements a test has shown the first operand to have
     users: list[Step] = field(default_factory=list)
+    escapes: bool = False  # the result goes, with its gradient, where the analysis does not follow it
+    detached: bool = False  # the result is read without its gradient
+    filled: bool = False  # something may write to the result
+    call: Step | None = None  # for a step in an imported function, the call in this file that led to it
 
     def arg(self, position: int, *names: str) -> Value | None:
         """Return an argument given by position or by one of `names`. None stands for Python's None too."""
@@ -143,8 +147,8 @@ class Step:
             found = self.args[position]
         return None if found.ref is NONE.ref else found
 
-    def evidence(self, cause: str) -> Evidence:
-        return Evidence(cause, self.node, self.context.module_index)
+    def evidence(self, origin: Origin, cause: str = "") -> Evidence:
+        return Evidence(origin, cause or origin.words, self.node, self.context.module_index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +161,19 @@ class Items:
     @cached_property
     def any_one(self) -> Value:
         return reduce(join, self.values) if self.values else UNKNOWN
+
+
+class Callee:
+    """Something that can be called, and whose call the analysis follows."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    """Whichever of several functions a branch or a table chose."""
+
+    choices: tuple[Callee, ...]
 
 
 UNKNOWN = Value(grad=True)
@@ -172,7 +189,7 @@ def scalar(bounds: Interval) -> Value:
 def number(literal: float, node: cst.CSTNode, module_index: int = 0) -> Value:
     if isnan(literal):
         return NAN
-    infinite = Evidence("inf", node, module_index) if isinf(literal) else None
+    infinite = Evidence(Origin.INFINITY, "inf", node, module_index) if isinf(literal) else None
     return Value(Kind.SCALAR, exactly(literal), source=Source.FIXED, infinite=infinite)
 
 
@@ -196,18 +213,30 @@ def join(a: Value, b: Value, nesting: int = 0) -> Value:
         a.dtype if a.dtype == b.dtype or b.kind is Kind.SCALAR else None,
         min(margins, default=0.0),
         a.capped or b.capped,
-        a.zero or b.zero,
-        a.negative or b.negative,
+        likelier(a.zero, b.zero),
+        likelier(a.negative, b.negative),
         a.infinite or b.infinite,
         a.lost_eps or b.lost_eps,
         a.selection if a.selection == b.selection else 0,
         a.part_of if a.part_of == b.part_of else 0,
         a.step if a.step is b.step else None,
-        a.ref if a.ref == b.ref else _join_items(a.ref, b.ref, nesting + 1),
+        a.ref if a.ref == b.ref else _join_refs(a.ref, b.ref, nesting + 1),
+        a.texture
+        if b.source is not Source.DATA
+        else b.texture
+        if a.source is not Source.DATA
+        else blend(a.texture, b.texture),
+        a.picked_by,
+        a.guessed or b.guessed,
     )
 
 
-def _join_items(a: object, b: object, nesting: int) -> Items | None:
+def _join_refs(a: object, b: object, nesting: int) -> Items | OneOf | None:
+    if isinstance(a, Callee | OneOf) and isinstance(b, Callee | OneOf):
+        choices = dict.fromkeys(
+            c for side in (a, b) for c in (side.choices if isinstance(side, OneOf) else [side])
+        )
+        return OneOf(tuple(choices)) if len(choices) <= _MOST_CHOICES else None
     if not isinstance(a, Items) or not isinstance(b, Items) or nesting > _DEEPEST_TUPLE:
         return None
     join_members = partial(join, nesting=nesting)

@@ -1,1 +1,1 @@
-"""Automatic fixes: each reads a hazard and proposes edits to the original text."""
+"""What the rules write their fixes with: each reads a hazard, and proposes edits to the original text."""

@@ -39,15 +39,16 @@ class Applied:
 
 class Site:
     def __init__(self, hazard: Hazard, cell: ParsedCell, not_yet_imported: set[str]) -> None:
-        self.hazard, self.cell, self.node = hazard, cell, hazard.node
+        self.hazard, self.cell, self.node, self.step = hazard, cell, hazard.node, hazard.step
+        names = self.step.context.scope.names
         # A star import from the user's own module may have brought `torch`. If the code uses it, it is there.
         used = {
             name
             for name in re.findall(r"(?<![\w.])(\w+)\s*\.", cell.code(hazard.node))
-            if name not in hazard.names.bound
+            if name not in names.bound
         }
         assumed = {name: module for name, module in CUSTOMARY.items() if name in used}
-        self.names = replace(hazard.names, imports={**assumed, **hazard.names.imports})
+        self.names = replace(names, imports={**assumed, **names.imports})
         self.namespace = Namespace(self.names, not_yet_imported, cell)
 
     def applied(self, node: cst.CSTNode, *names: str) -> Applied | None:
@@ -95,7 +96,7 @@ class Site:
                 return self.argument(node)[1:].lstrip(" ")
         return f"-{self.primary(node)}"
 
-    def replace(self, node: cst.CSTNode, code: str, safety: Safety) -> Fix | None:
+    def replace(self, node: cst.CSTNode, code: str, safety: Safety, remedy: str) -> Fix | None:
         """Return the fix that puts `code` in the place of `node`, inside the parentheses around that."""
         start, end = self.cell.span(node)
         if homeless := list((Counter(_comments(self.cell.code(node))) - Counter(_comments(code))).elements()):
@@ -106,16 +107,18 @@ class Site:
             )
         elif logical_line_end(code, 0) < len(code):  # its line breaks have lost their brackets
             code = f"({code})"
-        return self.fix(safety, Edit(start, end, code))
+        return self.fix(safety, remedy, Edit(start, end, code))
 
-    def fix(self, safety: Safety, *edits: Edit) -> Fix | None:
+    def fix(self, safety: Safety, remedy: str, *edits: Edit) -> Fix | None:
         """Return the fix, unless it would lose or repeat a comment, or needs a name that cannot be had."""
         text = self.cell.text
         before = Counter(comment for edit in edits for comment in _comments(text[edit.start : edit.end]))
         after = Counter(comment for edit in edits for comment in _comments(edit.replacement))
         if before != after or self.namespace.lacks_a_name:
             return None
-        return Fix(safety, tuple(_kept_apart(edit, text) for edit in edits), self.namespace.new_import)
+        return Fix(
+            safety, remedy, tuple(_kept_apart(edit, text) for edit in edits), self.namespace.new_import
+        )
 
 
 def _is_first_operand(argument: cst.Arg) -> bool:

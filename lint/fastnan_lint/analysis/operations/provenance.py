@@ -1,0 +1,42 @@
+"""How a sum, norm, spread or extreme comes to be 0."""
+
+from __future__ import annotations
+
+from fastnan_lint.analysis.values.evidence import Origin, Texture
+from fastnan_lint.analysis.values.value import Source, Step
+
+_SPREADS = ("std", "var", "ptp")
+
+
+def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Origin:
+    """Judge by what is reduced, and by whether all of it is or each sample or channel on its own."""
+    x = step.args[0]
+    if is_per_sample is None:
+        is_per_sample = _keeps_an_axis(step)
+    inner = x.zero.origin if x.zero else None
+    if x.made_by("bincount") and not is_per_sample:  # every element is in some bin
+        return Origin.DENSE
+    is_mask = x.texture is Texture.MASK and x.range.lo >= 0 and x.range.hi <= 1
+    if is_mask or (x.is_array and x.range.constant == 0):
+        return Origin.COUNT
+    if x.texture >= Texture.LABELS or (x.selection and x.picked_by):
+        return Origin.LABELS
+    if x.source is not Source.DATA or x.texture is Texture.STEADY or inner is Origin.CONSTANT:
+        return Origin.CONSTANT
+    if inner in (Origin.BLANK, Origin.AGREEMENT) and x.made_by("sum", "mean", "norm", "std", "cdist"):
+        return Origin.DENSE  # every sample would have to be blank at once
+    is_gap = inner in (Origin.DIFFERENCE, Origin.AGREEMENT) and (x.range.lo >= 0 or step.name == "norm")
+    if is_per_sample and is_gap and step.name not in _SPREADS:
+        return Origin.AGREEMENT
+    if is_per_sample and inner in (Origin.RELU, Origin.UNDERFLOW):
+        return inner
+    if inner is Origin.SOFTMAX and step.name == "mean":  # over the batch, of a class that is never predicted
+        return Origin.UNDERFLOW
+    if x.texture is Texture.DENSE:
+        return Origin.DENSE
+    return Origin.BLANK if is_per_sample else Origin.WHOLE
+
+
+def _keeps_an_axis(step: Step) -> bool:
+    # The second argument of `norm` is its order.
+    return step.arg(2 if step.name == "norm" else 1, "dim", "axis") is not None

@@ -1,0 +1,78 @@
+"""How sure a finding is: from how the bad value comes about, and from where the line runs."""
+
+from __future__ import annotations
+
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.values.activity import Stage
+from fastnan_lint.analysis.values.evidence import Chance, Evidence, Origin, Texture
+from fastnan_lint.analysis.values.value import Kind, Step
+from fastnan_lint.findings import Confidence
+
+LOW, MEDIUM, HIGH = Confidence
+_BY_STAGE = {  # for the chances seldom, sometimes, often and surely
+    Stage.SETUP: (LOW, LOW, LOW, MEDIUM),
+    Stage.SCRIPT: (LOW, LOW, MEDIUM, HIGH),
+    Stage.HELPER: (LOW, MEDIUM, MEDIUM, HIGH),
+    Stage.METRIC: (LOW, MEDIUM, MEDIUM, HIGH),
+    Stage.TRAINING: (LOW, MEDIUM, HIGH, HIGH),
+}
+# The author of these has thought of the edge, or writes a norm or a distance for each sample, as losses do.
+_MEANT_FOR_GRADIENTS = (
+    Origin.EDGE,
+    Origin.RELU,
+    Origin.AGREEMENT,
+    Origin.ROUNDING,
+    Origin.SATURATION,
+    Origin.EXPECTED,
+    Origin.BLANK,
+)
+
+
+_PLAIN_EDGES = (Origin.EDGE, Origin.RELU, Origin.DRAW, Origin.DRIFT, Origin.ROUNDING, Origin.AGREEMENT)
+
+
+def confidence_in(evidence: Evidence | None, step: Step, *, in_gradient: bool = False) -> Confidence:
+    """Rate a failure of `step`. With `in_gradient` its value is finite, and only its slope is not."""
+    if evidence is None:
+        return LOW
+    origin, stage = evidence.origin, step.context.activity.stage
+    if in_gradient and stage is not Stage.TRAINING and not _is_trained(step, origin):
+        return LOW
+    if origin is Origin.WHOLE and not _matters_as_a_whole(step):
+        return LOW
+    if stage is Stage.SCRIPT and (origin is Origin.WHOLE or _is_plain_case(step, origin)):
+        return MEDIUM
+    is_numpy = step.result.kind is Kind.ARRAY
+    if is_numpy and stage is Stage.HELPER and origin.chance is Chance.SOMETIMES:  # mostly prepares data
+        return MEDIUM if _is_plain_case(step, origin) else LOW
+    confidence = _BY_STAGE[stage][origin.chance - 1]
+    # A loss drives a probability to its ends where it takes the log, and seldom elsewhere.
+    is_probability = origin in (Origin.SOFTMAX, Origin.SIGMOID) and not step.name.startswith("log")
+    return min(confidence, MEDIUM) if in_gradient or is_probability else confidence
+
+
+def _is_trained(step: Step, origin: Origin) -> bool:
+    """Outside a forward pass or a loss, tell a result that evidently reaches a backward pass."""
+    stage = step.context.activity.stage
+    if stage is Stage.HELPER and origin in _MEANT_FOR_GRADIENTS:
+        return True
+    return stage in (Stage.HELPER, Stage.SCRIPT) and step.args[0].texture is Texture.DENSE
+
+
+def _is_plain_case(step: Step, origin: Origin) -> bool:
+    """Tell a division by a mask's sum, or by each sample's own norm or spread."""
+    if step.name != "div":
+        return origin in _PLAIN_EDGES or (origin is Origin.BLANK and step.name.startswith("log"))
+    return origin is Origin.LABELS or (origin is Origin.BLANK and relations.share_data(*step.args[:2]))
+
+
+def _matters_as_a_whole(step: Step) -> bool:
+    """A whole tensor may be one sample or one batch, and then it can be blank. A dataset cannot."""
+    is_spread = step.name == "div" and step.args[1].made_by("std") is not None
+    if step.context.activity.stage is Stage.TRAINING:
+        return is_spread or step.library == "torch"
+    if step.name != "div" or any(
+        x.made_by("std", "var", "mean") for x in relations.ancestry(step.args[1], ("sqrt",))
+    ):
+        return False
+    return step.library == "torch" and relations.share_data(*step.args[:2])

@@ -1,0 +1,53 @@
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import confidence_in
+from fastnan_lint.analysis.values.evidence import Evidence, Origin
+from fastnan_lint.analysis.values.value import Source, Step, Value
+from fastnan_lint.rules.rule import Fault, rule
+
+
+@rule(
+    {"logdet", "slogdet", "cholesky", "cov"},
+    summary="logdet or Cholesky of a matrix that can be singular",
+    explanation="""
+        A product such as z.T @ z, and a covariance, are singular when there are fewer rows than columns or
+        two columns agree. Rounding then takes the determinant to 0 or below: logdet gives -inf or NaN, and a
+        Cholesky factorisation fails. A matrix of unknown making is of low confidence.
+    """,
+    bad="""
+        def volume(z):
+            return torch.logdet(z.T @ z)
+
+        result = volume(torch.tensor([[1.0, 1.0]], requires_grad=True))
+    """,
+    good="""
+        def volume(z):
+            return torch.logdet(z.T @ z + 1e-3 * torch.eye(z.shape[1]))
+
+        result = volume(torch.tensor([[1.0, 1.0]], requires_grad=True))
+    """,
+)
+def singular_matrix(step: Step) -> Fault | None:
+    if (
+        step.name == "cov"
+        or not step.args
+        or step.args[0].source is not Source.DATA
+        or relations.is_patched(step)
+    ):
+        return None
+    matrix = step.args[0]
+    if any(value.made_by("add") for value in relations.ancestry(matrix, through=("mul", "div", "join"))):
+        return None  # trusted to be a jitter
+    evidence = _as_product(matrix)
+    what = (
+        f"{step.name} of {{operand}}, which {'can be' if evidence else 'nothing keeps from being'} singular"
+    )
+    return Fault(what, evidence, "add a small multiple of the identity", confidence_in(evidence, step))
+
+
+def _as_product(matrix: Value) -> Evidence | None:
+    for value in relations.ancestry(matrix, through=("mul", "div")):
+        if (product := value.made_by("matmul")) and product.args[0].key == product.args[1].key:
+            return product.evidence(Origin.ROUNDING, "a product with itself")
+        if covariance := value.made_by("cov"):
+            return covariance.evidence(Origin.ROUNDING, "a covariance")
+    return None

@@ -1,0 +1,168 @@
+"""Confidence follows from how a zero comes about, and from where the line runs."""
+
+import textwrap
+
+import pytest
+
+from tests.lint.source_harness import IMPORTS, cases, full_findings
+
+LOSS = "def loss(x, y, mask, target, net):\n"
+HELPER = "def f(x, y, mask, target, net):\n"
+
+
+def surest(source):
+    found = full_findings(IMPORTS + source)
+    return max(finding.confidence for finding in found).label if found else "none"
+
+
+IN_A_LOSS = {
+    "high": """
+x.sum() / (target == 1).sum()
+torch.log(net(x).softmax(1))
+torch.log(1 - torch.sigmoid(x))
+torch.log(nn.Linear(2, 2)(x))
+torch.log(1 + x.exp())
+torch.where(x > 0, x.sqrt(), 0)
+x / x.sum(1) + 1e-8
+1 / torch.bincount(target)
+""",
+    "medium": """
+torch.log(x)
+x / x.norm(dim=-1, keepdim=True)
+x / x.std(dim=(2, 3), keepdim=True)
+(x * mask).sum() / mask.sum()
+x / F.relu(net(x)).sum(1)
+(x - x.min()) / (x.max() - x.min())
+(x - y).pow(2).sum(-1).sqrt()
+torch.sqrt((x * x).mean(1) - x.mean(1) ** 2)
+x[target == 1].mean()
+x[..., :2] / x[..., 2:]
+(0.5 * nn.Linear(2, 2)(x)).exp()
+(net(x).log_prob(y) - target).exp()
+w = torch.ones(2, requires_grad=True); w.log()
+""",
+    "low": """
+x / y
+h = net(x); h / h.norm(dim=1, keepdim=True)
+h = nn.Linear(2, 2)(x); h / h.std(1)
+h = torch.randn(4, 2) + x; h / h.norm(dim=1)
+v = torch.stack([x, y, torch.ones_like(x)], -1); v / v.norm(dim=-1)
+x / (x - y)
+counts = torch.bincount(target); 1 / counts[target]
+print(x / x.norm(dim=1))
+w = torch.ones(2, requires_grad=True); x / w
+""",
+    "none": """
+d = (x - y).pow(2).sum(-1).sqrt()
+|x[d < 1]
+d = (x - y).pow(2).sum(-1).sqrt()
+|return d.argmin(), d.detach(), d.mean().item()
+n = (target > 0).sum()
+|if x[target > 0].numel():
+    x.sum() / n
+def rising(n):
+    return torch.linspace(0.1, 0.2, n)
+|def level(n):
+    return torch.full((n,), 0.1)
+|make = rising if y else level
+|torch.log(make(3)), torch.log({"a": rising, "b": level}[y](3))
+n = x.sum(1)
+|if n.min() == 0:
+    raise ValueError
+|x / n
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("level", "body"), [(level, body) for level in IN_A_LOSS for body in cases(IN_A_LOSS[level])]
+)
+def test_how_the_zero_comes_about(level, body):
+    assert surest(LOSS + textwrap.indent(body, "    ")) == level
+
+
+@pytest.mark.parametrize(
+    ("header", "count", "slope"),
+    [
+        ("class A(nn.Module):\n  def forward(self, x, y):", "high", "medium"),
+        ("class DiceLoss:\n  def __call__(self, x, y):", "high", "medium"),
+        ("def main(x, y):\n  for _ in range(9):", "low", "low"),
+        ("def main(x, y):\n  for _ in range(9):\n    x.backward()", "high", "medium"),
+        ("def accuracy(x, y):", "medium", "low"),
+        ("def plot_curves(x, y):", "low", "low"),
+        ("class A:\n  def __init__(self, x, y):", "low", "none"),
+    ],
+)
+def test_where_the_line_runs(header, count, slope):
+    assert surest(f"{header}\n    x / (y.abs() > 0).sum()") == count
+    assert surest(f"{header}\n    (x.abs() - y).pow(2).sum(1).sqrt()") == slope
+
+
+def test_a_statistic_of_a_whole_tensor_counts_in_training_alone():
+    assert surest(LOSS + "    (x - x.mean()) / x.std()") == "medium"
+    assert surest(HELPER + "    (x - x.mean()) / x.std()") == "low"
+
+
+def test_callers_show_what_a_helper_gets():
+    helper = "def unit(v):\n    return v / v.norm(dim=1)\n"
+    assert surest(helper) == surest(helper + "unit(torch.randn(2, 2))") == "medium"
+    assert surest(helper + LOSS + "    return unit(net(x))") == "low"
+
+
+@pytest.mark.parametrize("name", ["small_probs", "eps", "num_pos", "tau", "safe_p", "clamp_probs(x)"])
+def test_a_name_never_proves_safety(name):
+    header = f"def f(x, {name if name.isidentifier() else 'y'}):\n"
+    assert surest(header + f"    return torch.log({name})") == "medium"
+    assert surest(header + f"    return x.abs() / {name}") == "low"
+
+
+def test_a_trained_tensor_does_not_keep_its_first_value():
+    fit = "x = torch.tensor([[1.0, 2.0]])\nw = torch.zeros(2, requires_grad={})\ntorch.sigmoid(x @ w).log()"
+    assert (surest(fit.format(True)), surest(fit.format(False))) == ("high", "none")
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        ("pass", "none"),
+        ("self.spread.copy_(x.std(0, correction=0))", "medium"),
+        ("self.spread = x.std(0, correction=0)", "medium"),
+        ("self.spread.data[:] = x.std(0, correction=0)", "medium"),
+        ("self.spread -= x", "low"),
+    ],
+)
+@pytest.mark.parametrize("same_method", [False, True])
+def test_a_buffer_that_is_written_does_not_keep_its_first_value(write, expected, same_method):
+    source = (
+        "class A(nn.Module):\n    def __init__(self):\n"
+        "        self.register_buffer('spread', torch.ones(2))\n"
+        "    def forward(self, x):\n        y = x / self.spread\n"
+    )
+    assert (
+        surest(source + "    def observe(self, x):\n" * (not same_method) + f"        {write}\n") == expected
+    )
+
+
+PARAMETER = "class A(nn.Module):\n    def __init__(self):\n        self.w = nn.Parameter({})\n        {}\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "then", "expected"),
+    [
+        ("torch.empty(2)", "pass", "medium"),
+        ("torch.Tensor(2, 3)", "pass", "medium"),
+        ("torch.empty(2)", "self.init_weights()", "low"),
+        ("torch.empty(2)", "for p in self.parameters(): nn.init.normal_(p)", "low"),
+        ("torch.empty(2)", "nn.init.normal_(self.w)", "none"),
+        ("torch.empty(2)", "self.w.data.uniform_(0, 1)", "none"),
+        ("torch.empty(2)", "self.w.data = torch.ones(2)", "none"),
+        ("torch.empty(2)", "for w in [self.w]: glorot(w)", "none"),
+        ("torch.empty(2)", "pass\ndef prepare(m):\n    nn.init.normal_(m.w)", "none"),
+        ("torch.empty(2).normal_()", "pass", "none"),
+        ("nn.init.normal_(torch.empty(2))", "pass", "none"),
+        ("torch.Tensor([1.0, 2.0])", "pass", "none"),
+        ("torch.empty(0)", "pass", "none"),
+    ],
+)
+def test_a_parameter_that_nothing_initialises(start, then, expected):
+    assert surest(PARAMETER.format(start, then)) == expected
