@@ -13,6 +13,7 @@ from fastnan_lint.cli.output import text
 from fastnan_lint.findings import Finding, Problem, UsageError
 from fastnan_lint.jupyter.background import BackgroundCheck, Cell
 from fastnan_lint.project.config import Configuration
+from fastnan_lint.project.modules import FileHome
 from fastnan_lint.project.options import Options
 
 # The kernel waits this many seconds for a check. What takes longer is shown under a later cell.
@@ -35,7 +36,7 @@ class Extension:
         path = _notebook_path(shell.user_ns)
         selection = _selection(path)
         Session(_NAME, Selection(known=())).check(0, _WARM_UP)
-        self._check = BackgroundCheck(lambda: Session(_NAME, selection))
+        self._check = BackgroundCheck(lambda: Session(_NAME, selection, FileHome(path)))
         earlier = list(shell.history_manager.input_hist_raw) if shell.history_manager else []
         if earlier and "fastnan_lint" in earlier[-1]:
             earlier.pop()  # the cell that is loading this, which is checked when it ends
