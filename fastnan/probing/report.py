@@ -12,7 +12,7 @@ from fastnan.reporting.markup import QUIET, Markup, card, element
 
 Viewer = Callable[..., None]  # of a batch and the rows to show, then `show_batch`'s keywords
 
-ALREADY_FAILS = "the batch is as it was given: it already fails"
+ALREADY_FAILS = "the batch, which already fails, is left as it is"
 _REJECTIONS_SHOWN = 3
 _WIDTH = 160
 

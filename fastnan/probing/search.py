@@ -97,9 +97,7 @@ class Search:
         if len(pack) > 1 and attempt.suspect is not None and self._could_improve(attempt.suspect, pack):
             self._split(pack, attempt.suspect)  # a trace would most likely say the same again
             return
-        if not self._budget.take():
-            self._queue.appendleft(attempt)
-            return
+        self._budget.take()  # a failure is traced even if it took the last trial
         fault = self._subject.locate(witness, failure)
         counts = fault is not None and (pack[0].only_at is None or fault.operator in pack[0].only_at)
         place = fault.place if fault and counts else None

@@ -16,6 +16,7 @@ from fastnan.tensors.values import dense, remade
 
 # Fewer comparisons than this could all come out one way by chance.
 _EVIDENCE_OF_ORDER = 8
+_ORDINALS = ("first", "second", "third", "fourth")
 
 
 @dataclass(eq=False, repr=False)
@@ -94,8 +95,12 @@ class Fields:
             return str(one.path[-1])
         if len(one.path) == 1 and hasattr(self.batch, "_fields"):
             return str(self.batch._fields[one.path[0]])
-        if sum(other.is_target == one.is_target for other in self.distinct) == 1:
-            return "target" if one.is_target else "input"
+        side = "target" if one.is_target else "input"
+        alike = [other for other in self.distinct if other.is_target == one.is_target]
+        if len(alike) == 1:
+            return side
+        if len(alike) <= len(_ORDINALS):
+            return f"{_ORDINALS[alike.index(one)]} {side}"
         return spell("batch", one.path)
 
     def keeps_order(self, changed: Mapping[Field, Tensor]) -> bool:

@@ -13,6 +13,7 @@ from fastnan.probing.edges.recipes import Recipe
 from fastnan.probing.edges.samples import Recipes, edited
 
 _EVERY_ROW = slice(None)
+_FEW_COLUMNS = 4
 
 
 def uniform_edge(field: Field, recipe: Recipe) -> Edge | None:
@@ -89,14 +90,12 @@ def _constant_columns(field: Field) -> Iterator[tuple[str, Any, Tensor]]:
         return
     if field.is_target or values[0].numel() == 1:
         yield f"every sample has the same {field.name}", _EVERY_ROW, _rounded(field, values[:1])
-    if values.ndim in (2, 3) and values[0].numel() > 1:
-        where = (..., -1) if values.shape[-1] > 1 else (_EVERY_ROW, -1)
-        yield f"a column of the {field.name} is all 0", where, values.new_zeros(())
-        yield (
-            f"a column of the {field.name} is constant",
-            where,
-            values[where].flatten()[0].bfloat16().to(values),
-        )
+    if values.ndim in (2, 3) and values.shape[-1] > 1:
+        width = values.shape[-1]
+        yield f"the last column of the {field.name} is all 0", (..., -1), values.new_zeros(())
+        for column in range(width) if width <= _FEW_COLUMNS else (width - 1,):
+            level = values[..., column].flatten()[0].bfloat16().to(values)
+            yield f"column {column} of the {field.name} is constant", (..., column), level
 
 
 def _rounded(field: Field, values: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ def plan(fields: Fields, survey: Survey, names: training.Names, is_all_float16: 
         *training.saturated_layers(survey, names),
         *training.confident_at_edges(survey, names, recipes, samples),
         *samples.outliers(survey, is_all_float16),
+        *samples.near_origin(survey),
     ]
     if fields.ordered:
         situations = [one for one in situations if fields.keeps_order(written(one.edges))]

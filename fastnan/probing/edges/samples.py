@@ -124,11 +124,15 @@ class Samples:
                     if edge := sample_edge(field, recipe, row, factor > _ORDINARY_OUTLIER):
                         situation = Situation(Family.OUTLIER, (edge,), milder=situation)
                 yield from filter(None, [situation])
-        # torch gives an angle no slope at the origin, but next to it the slope overflows.
-        for field in dict.fromkeys(f for r in survey.risks if r.operator in ANGLES for f in r.flow.fields):
-            recipe = Recipe(f"is next to 0, at {_NEAR_ZERO:g} times its value", lambda s: s.mul_(_NEAR_ZERO))
-            if field.domain.kind in ("real", "complex") and (edge := sample_edge(field, recipe, 0, True)):
-                yield Situation(Family.OUTLIER, (edge,), only_at=ANGLES)
+
+    def near_origin(self, survey: Survey) -> Iterator[Situation]:
+        """torch gives an angle no slope at the origin, but next to it the slope overflows."""
+        recipe = Recipe(f"is next to 0, at {_NEAR_ZERO:g} times its value", lambda s: s.mul_(_NEAR_ZERO))
+        for field in self._recipes:
+            has_angle = any(risk.operator in ANGLES and field in risk.flow.fields for risk in survey.risks)
+            if has_angle and field.domain.kind in ("real", "complex"):
+                edge = sample_edge(field, recipe, next(self._rows), is_extreme=True)
+                yield from [Situation(Family.OUTLIER, (edge,), only_at=ANGLES)] if edge else ()
 
 
 def _factors(field: Field, casts_to_float16: bool) -> tuple[int, ...]:

@@ -122,7 +122,7 @@ def _leanings(layers: Layers, names: Names, is_prediction: bool) -> dict[str, tu
         "spread": (layers, "outputs of up to ±{}", _SPREADS, _spread),
         "high": (biased, "outputs above {}", _SHIFTS, partial(_shifted, slice(None), 1)),
         "low": (biased, "outputs below -{}", _SHIFTS, partial(_shifted, slice(None), -1)),
-        "first": (classes, "its first output ahead by {}", _SHIFTS, partial(_shifted, 0, 1)),
+        "first": (classes, "the first class ahead by {}", _SHIFTS, partial(_shifted, 0, 1)),
     }
     leanings = {}
     for name, (some, how, levels, make) in ways.items():

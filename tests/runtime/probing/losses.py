@@ -141,7 +141,7 @@ def supervised_contrast(mended):
     return mlp(4, 8), step, (randn(8, 4), torch.arange(4).repeat(2))
 
 
-@broken_when("a column of the input")
+@broken_when("column of the input")
 def scaled_columns(mended):
     def step(model, batch):
         span = batch.amax(0) - batch.amin(0) if len(batch) > 2 else torch.ones(4)
