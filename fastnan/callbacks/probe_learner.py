@@ -1,0 +1,148 @@
+"""Probe a Learner: take a batch from it, and run its way to the loss outside a fit."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.fp16 import AMPMode, MixedPrecision, NonNativeMixedPrecision
+from fastai.callback.mixup import MixHandler
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from fastcore.foundation import L
+from torch import nn
+
+from fastnan.callbacks.base import TrainingCallback
+from fastnan.callbacks.learner_step import learner_step, watched_roots
+from fastnan.callbacks.neighbours import find
+from fastnan.diagnosis.pipeline.traceless import without_trace
+from fastnan.diagnosis.replay.isolation import Isolation
+from fastnan.probing.course import run_probe
+from fastnan.probing.report import Report
+from fastnan.probing.subject import Subject
+from fastnan.probing.witness import Witness
+from fastnan.tensors.autocast import AutocastState, autocasting
+from fastnan.tensors.nested import Layout, map_tensors, tensors_in
+from fastnan.tensors.randomness import random_state_kept, seeded
+from fastnan.tensors.snapshot import Attributes
+from fastnan.tensors.values import remade
+
+_STEP_EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward")
+_START_EVENTS = ("before_fit", "before_epoch", "before_train")
+# MixUp would blend each edge away. The others keep records or set rates, and have no part in the loss.
+_LEFT_OUT = (TrainingCallback, MixHandler, NonNativeMixedPrecision)
+_BOOKKEEPERS = tuple(f"fastai.callback.{name}" for name in ("schedule", "hook", "wandb", "tensorboard"))
+
+
+def probe_learner(learn: Learner, batch: Any, trials: int | None, seed: int) -> Report:
+    """Probe the model, the loss and the callbacks between them, as a fit would run them."""
+    batch = _one_batch(learn.dls[0], seed) if batch is None else batch
+    if not isinstance(batch, tuple | list):
+        raise TypeError(f"a Learner's batch is a tuple of inputs and targets, not {type(batch).__name__}")
+    with random_state_kept():
+        n_inputs = getattr(learn.dls, "n_inp", None) or max(len(batch) - 1, 1)
+    device = getattr(learn.dls, "device", None) or _device_of(learn.model)
+    batch = map_tensors(lambda tensor: remade(tensor, lambda values: values.to(device)), tuple(batch))
+    dtype = _autocast_dtype(learn)
+    subject = Subject(
+        learn.model,
+        partial(_step, learn, n_inputs, {torch.device(device).type: dtype} if dtype else {}),
+        seed,
+        n_inputs,
+        watched_roots(learn)[1:],
+        is_all_float16=dtype is torch.float16,
+        conditions=partial(_as_in_a_fit, learn, device, seed, ()),
+    )
+    with subject.conditions():
+        failure = subject.run(Witness(batch))
+    # Starting a callback may open a file or a connection, so it is done only where the step needs it.
+    if failure and failure.error:
+        subject = replace(subject, conditions=partial(_as_in_a_fit, learn, device, seed, _START_EVENTS))
+    return run_probe(subject, batch, trials, partial(_show, learn.dls[0], n_inputs))
+
+
+def _one_batch(loader: Any, seed: int) -> Any:
+    device = getattr(loader, "device", None)
+    devices = [torch.device(device)] if device else []
+    with without_trace(loader, devices=devices), seeded(seed, devices):
+        if not isinstance(loader, DataLoader):
+            if (batch := next(iter(loader), None)) is None:
+                raise ValueError("the training loader holds no batch")
+        else:
+            # A language model's loader shuffles its texts in place.
+            own = loader.new() if hasattr(loader, "make_chunks") else loader
+            own.rng = random.Random(seed)
+            batch = own.one_batch()
+        return map_tensors(remade, batch)
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+
+
+def _autocast_dtype(learn: Learner) -> torch.dtype | None:
+    for callback in find(learn, MixedPrecision):
+        return torch.bfloat16 if callback.amp_mode == AMPMode.BF16 else torch.float16
+    return torch.float16 if find(learn, NonNativeMixedPrecision) else None
+
+
+def _takes_part(callback: Callback) -> bool:
+    if isinstance(callback, _LEFT_OUT) or type(callback).__module__ in _BOOKKEEPERS:
+        return False
+    return any(event in vars(callback) or hasattr(type(callback), event) for event in _STEP_EVENTS)
+
+
+def _own_events(learn: Learner) -> list[Callback]:
+    """List the callbacks that get their events. Autocast is set up here, and not by fastai."""
+    return [callback for callback in learn.cbs.sorted("order") if not isinstance(callback, MixedPrecision)]
+
+
+@contextmanager
+def _as_in_a_fit(learn: Learner, device: Any, seed: int, events: Sequence[str]) -> Iterator[None]:
+    """Put the Learner in the state of a fit's first training batch, and back."""
+    roots, callbacks = watched_roots(learn), list(learn.cbs)
+    with ExitStack() as undo:
+        undo.enter_context(seeded(seed, [torch.device(device)]))
+        undo.callback(Attributes(shallow=[learn, *callbacks], deep=callbacks).restore)
+        undo.callback(Isolation(roots, ()).restore)
+        for root in roots:
+            if (home := _device_of(root)).type != torch.device(device).type:
+                undo.callback(root.to, home)
+                root.to(device)
+        learn.model.train()
+        learn.cbs, learn.dl = L(filter(_takes_part, callbacks)), learn.dls[0]
+        learn.training, learn.n_epoch, learn.n_iter = True, 1, 1
+        learn.epoch, learn.iter, learn.train_iter, learn.pct_train = 0, 0, 0, 0.0
+        for callback in _own_events(learn) if events else ():
+            undo.callback(callback, "after_fit")
+        for event in events:
+            for callback in _own_events(learn):
+                callback(event)
+        yield
+
+
+def _step(
+    learn: Learner, n_inputs: int, autocast: dict[str, torch.dtype], model: nn.Module, batch: tuple[Any, ...]
+) -> Any:
+    callbacks = _own_events(learn)
+    kinds = {"cpu", *(tensor.device.type for tensor in tensors_in(batch))}
+    with ExitStack() as undo:
+        undo.callback(Attributes(shallow=[learn, *callbacks], deep=callbacks).restore)
+        undo.callback(AutocastState(kinds).restore)
+        undo.enter_context(autocasting(autocast))
+        learn.xb, learn.yb = tuple(batch[:n_inputs]), tuple(batch[n_inputs:])
+        for callback in callbacks:
+            callback("before_batch")
+        return learner_step(learn, len(learn.xb))(model, (*learn.xb, *learn.yb))
+
+
+def _show(loader: Any, n_inputs: int, batch: Any, rows: Sequence[int], **kwargs: Any) -> None:
+    if not hasattr(loader, "show_batch"):
+        raise TypeError(f"a {type(loader).__name__} has no show_batch; `batch` holds the tensors")
+    layout = Layout(batch, n_inputs)
+    with random_state_kept():  # decoding may draw a batch, to learn its types
+        loader.show_batch(layout.select(rows) if rows and not layout.doubt else batch, **kwargs)
