@@ -1,1 +1,1 @@
-"""A fit ruined by a real bug, the same fit guarded, and the linter on the bug: `python -m fastnan.demo`."""
+"""A fit ruined by a real bug, the fit guarded, and the bug found beforehand: `python -m fastnan.demo`."""

@@ -3,11 +3,32 @@
 import logging
 import subprocess
 import sys
+import warnings
 
-from fastnan import NanGuard
-from fastnan.demo import digits
+# Importing fastai sets off a warning from torch, which has nothing to do with the demo.
+with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    from fastnan import NanGuard, probe
+    from fastnan.demo import digits
 
 EPOCHS = 3
+
+
+class EachLineOnce(logging.Handler):
+    """All three tools find the one bug, and would each give its cause and its fix."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.show(record.getMessage())
+
+    def show(self, text: str) -> None:
+        """Print the lines that are new."""
+        for line in text.splitlines():
+            if line.strip() not in self._shown:
+                self._shown += f"{line}\n"
+                print(line)
 
 
 def fit(*callbacks: NanGuard) -> None:
@@ -21,15 +42,15 @@ def fit(*callbacks: NanGuard) -> None:
 
 def main() -> None:
     """Show the three parts in turn."""
-    logging.getLogger("fastnan").addHandler(logging.StreamHandler(sys.stdout))
+    logging.getLogger("fastnan").addHandler(output := EachLineOnce())
     print(f"1. Unguarded: learn.fit_one_cycle({EPOCHS})\n")
     fit()
     print(f"\n2. Guarded: learn.fit_one_cycle({EPOCHS}, cbs=NanGuard())\n")
     fit(NanGuard())
-    print("\n3. Without running anything: fastnan-lint digits.py\n", flush=True)
-    subprocess.run(
-        [sys.executable, "-m", "fastnan_lint", "--output-format", "full", digits.__file__], check=False
-    )
+    print("\n3. Before any training, from one healthy batch: probe(learn)\n")
+    output.show(str(probe(digits.make_learner())).partition("\n  tried ")[0])
+    print("\n   And without running anything: fastnan-lint digits.py\n", flush=True)
+    subprocess.run([sys.executable, "-m", "fastnan_lint", "--quiet", digits.__file__], check=False)
 
 
 if __name__ == "__main__":

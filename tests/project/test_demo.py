@@ -3,11 +3,15 @@ import subprocess
 import sys
 
 
-def test_demo_shows_the_ruin_the_rescue_and_the_line(tmp_path):
+def test_demo_shows_the_ruin_the_rescue_and_the_line_each_once(tmp_path):
     run = subprocess.run([sys.executable, "-m", "fastnan.demo"], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    _, unguarded, guarded, linted = re.split(r"(?m)^\d\. ", run.stdout)
+    assert run.returncode == 0 and "Warning" not in run.stderr, run.stderr
+    _, unguarded, guarded, beforehand = re.split(r"(?m)^\d\. ", run.stdout)
     assert "weights NaN" in unguarded
     assert float(re.search(r"accuracy ([\d.]+)%, weights finite", guarded)[1]) >= 90
-    place = re.search(r"born in the forward pass of log, (digits\.py:\d+)", guarded)[1]
+    (place,) = re.findall(r"born in the forward pass of log, (digits\.py:\d+)", guarded)
+    probed, linted = beforehand.split("fastnan-lint")
+    assert "1 way to a NaN" in probed and place in probed and "when a sample's second target is 0" in probed
     assert f"{place}:" in linted and "NAN001" in linted
+    lines = [line.strip() for line in run.stdout.splitlines() if line.strip()]
+    assert len(lines) == len(set(lines))

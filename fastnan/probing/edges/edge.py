@@ -17,14 +17,14 @@ class Family(Enum):
     """Kinds of situation, the most ordinary first."""
 
     VALUE = "single values"
-    SAMPLE = "blank, constant or repeated samples"
-    TOGETHER = "several tensors at once"
+    SAMPLE = "samples"
+    TOGETHER = "several tensors"
     BATCH = "whole batches"
     FIT = "exact predictions"
     SETTING = "raw parameters"
-    CONFIDENT = "saturated or dead layers"
+    CONFIDENT = "saturated layers"
     STEERED = "steered operands"
-    CONFIDENT_TOGETHER = "confidence at an edge of the data"
+    CONFIDENT_TOGETHER = "confident samples"
     OUTLIER = "outliers"
 
     @property
