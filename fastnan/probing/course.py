@@ -12,7 +12,7 @@ from tqdm import tqdm
 from fastnan.diagnosis.replay.isolation import module_paths
 from fastnan.diagnosis.replay.model_state import with_own_lazy_modules
 from fastnan.probing.data.fields import Fields
-from fastnan.probing.edges.edge import Edge, Family, Pack, edges_of
+from fastnan.probing.edges.edge import Edge, Family, Pack, edges_of, written
 from fastnan.probing.edges.plan import plan
 from fastnan.probing.knobs import knobs_for
 from fastnan.probing.report import ALREADY_FAILS, Finding, Report, Viewer
@@ -20,7 +20,7 @@ from fastnan.probing.search import Budget, Search, rank
 from fastnan.probing.steering import Steering
 from fastnan.probing.subject import Subject
 from fastnan.probing.surveying.survey import Survey
-from fastnan.probing.witness import Witness, witness_of, written
+from fastnan.probing.witness import Witness, witness_of
 from fastnan.tensors.nested import Rows, map_tensors, tensors_in
 from fastnan.tensors.values import remade
 
@@ -84,9 +84,8 @@ def _findings(
             continue
         places.add(place)
         is_extreme = any(situation.is_extreme for situation in pack)
-        words = "; ".join(situation.words for situation in pack) + (
-            " (an extreme value)" if is_extreme else ""
-        )
+        words = "; ".join(situation.words for situation in pack)
+        words += " (an extreme value)" if is_extreme else ""
         rows = _rows(fields, edges_of(pack))
         yield Finding(replace(diagnosis, rows=rows), words, is_extreme, subject, witness, viewer)
 

@@ -5,11 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fastnan.probing.data.fields import Field, Fields
-from fastnan.probing.edges.edge import Drift, Edge
+from fastnan.probing.data.fields import Fields
+from fastnan.probing.edges.edge import Drift, Edge, written
 
 
 @dataclass(frozen=True)
@@ -27,16 +24,6 @@ class Witness:
                 undo.callback(setattr, drift.parameter, "data", drift.parameter.data)
                 drift.parameter.data = drift.change(drift.parameter.data)
             yield
-
-
-def written(edges: Sequence[Edge]) -> dict[Field, Tensor]:
-    """Return the new values of each tensor that the edges change."""
-    changed: dict[Field, Tensor] = {}
-    for write in (write for edge in edges for write in edge.writes):
-        if write.field not in changed:
-            changed[write.field] = write.field.stored.clone(memory_format=torch.preserve_format)
-        write.field.by_row(changed[write.field])[write.where] = write.values
-    return changed
 
 
 def witness_of(fields: Fields, edges: Sequence[Edge]) -> Witness:

@@ -8,10 +8,11 @@ SCRIPT = """
 import sys
 sys.modules["fastai"] = sys.modules["fastcore"] = sys.modules["pandas"] = None
 import torch
-from fastnan import NanDetector, NonFiniteError, check_finite, diagnose, load_incident, safe_closure
+from fastnan import NanDetector, NonFiniteError, check_finite, diagnose, load_incident, probe, safe_closure
 
 model, x = torch.nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [float("nan"), 0.0]])
 assert diagnose(model, lambda model, batch: model(batch).sum(), x).rows == (1,)
+assert probe(model, lambda model, batch: model(batch.log()).sum(), x[:1])[0].diagnosis.op == "log"
 with NanDetector(model) as watch:
     assert not check_finite(model(x).sum(), model, raise_on_fail=False)
 assert watch.first.nan_count == 1

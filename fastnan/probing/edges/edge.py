@@ -98,6 +98,16 @@ def edges_of(pack: Pack) -> list[Edge]:
     return list(dict.fromkeys(edge for situation in pack for edge in situation.edges))
 
 
+def written(edges: Sequence[Edge]) -> dict[Field, Tensor]:
+    """Return the new values of each tensor that the edges change."""
+    changed: dict[Field, Tensor] = {}
+    for write in (write for edge in edges for write in edge.writes):
+        if write.field not in changed:
+            changed[write.field] = write.field.stored.clone()
+        write.field.by_row(changed[write.field])[write.where] = write.values
+    return changed
+
+
 def plain(number: float) -> str:
     """Write a number as a reader would."""
     return f"{number:,.0f}" if abs(number) >= 100 else f"{number + 0:.3g}"

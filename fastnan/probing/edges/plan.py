@@ -7,11 +7,10 @@ import torch
 from fastnan.probing.data.fields import Field, Fields
 from fastnan.probing.edges import training
 from fastnan.probing.edges.batches import short_samples, whole_batches
-from fastnan.probing.edges.edge import Situation
+from fastnan.probing.edges.edge import Situation, written
 from fastnan.probing.edges.recipes import Recipe, recipes_for
 from fastnan.probing.edges.samples import Samples
 from fastnan.probing.surveying.survey import Survey
-from fastnan.probing.witness import written
 
 
 def plan(fields: Fields, survey: Survey, names: training.Names, is_all_float16: bool) -> list[Situation]:

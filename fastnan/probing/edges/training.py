@@ -109,7 +109,7 @@ def confident_at_edges(
 
 def _leanings(layers: Layers, names: Names, is_prediction: bool) -> dict[str, tuple[Edge, Edge]]:
     """Each way for some layers' outputs to saturate: far enough to round to 1, and to 0."""
-    layers = [layer for layer in layers if layer.size > 0]
+    active = [layer for layer in layers if layer.size > 0]  # no factor wakes a layer that starts at 0
     biased = [layer for layer in layers if layer.bias is not None]
     classes = [layer for layer in biased if layer.bias is not None and layer.bias.numel() > 1]
 
@@ -119,7 +119,7 @@ def _leanings(layers: Layers, names: Names, is_prediction: bool) -> dict[str, tu
         return Edge(f"{subject}, with {how.format(level)}", drifts=tuple(drifts), is_extreme=is_extreme)
 
     ways: dict[str, tuple[Layers, str, tuple[int, int], Callable[[Layer, int], tuple[Drift, ...]]]] = {
-        "spread": (layers, "outputs of up to ±{}", _SPREADS, _spread),
+        "spread": (active, "outputs as large as {}", _SPREADS, _spread),
         "high": (biased, "outputs above {}", _SHIFTS, partial(_shifted, slice(None), 1)),
         "low": (biased, "outputs below -{}", _SHIFTS, partial(_shifted, slice(None), -1)),
         "first": (classes, "the first class ahead by {}", _SHIFTS, partial(_shifted, 0, 1)),

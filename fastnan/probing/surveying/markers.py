@@ -1,13 +1,15 @@
 """Read from the step which values of the batch mean "ignore this" or "padding"."""
 
 import inspect
+import linecache
+import re
 from collections.abc import Iterator
 
 from torch import Tensor
 
 from fastnan.diagnosis.replay.replayer import run_step
 from fastnan.diagnosis.tracing.calls import Call
-from fastnan.diagnosis.tracing.source import Owner, owner
+from fastnan.diagnosis.tracing.source import Line, Owner, owner, text_of
 
 _DEFAULT_IGNORE_INDEX = -100
 _TESTS_FOR_NEGATIVES = (("ge", 0), ("lt", 0), ("gt", -1))
@@ -18,7 +20,7 @@ def markers_in(call: Call) -> Iterator[tuple[Tensor, int, str]]:
     name = call.operator.name
     if name.startswith("nll_loss") and "forward" in name:
         ignored = call.argument("ignore_index")
-        if ignored != _DEFAULT_IGNORE_INDEX or _is_spelled_out():
+        if ignored != _DEFAULT_IGNORE_INDEX or _is_passed() or _was_configured(call.site.line):
             yield call.argument("target"), ignored, "ignored"
     elif name == "embedding" and call.argument("padding_idx", -1) >= 0:
         yield call.argument("indices"), call.argument("padding_idx"), "padding"
@@ -30,7 +32,7 @@ def markers_in(call: Call) -> Iterator[tuple[Tensor, int, str]]:
             yield call.args[0], -1, ""
 
 
-def _is_spelled_out() -> bool:
+def _is_passed() -> bool:
     """Tell whether the user's own running code passes `ignore_index`, which torch's default does not show."""
     frame = inspect.currentframe()
     while frame and (code := frame.f_code) is not run_step.__code__:
@@ -39,3 +41,12 @@ def _is_spelled_out() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _was_configured(line: Line | None) -> bool:
+    """Tell whether the line calls a loss that its file builds with an `ignore_index`."""
+    if line is None or owner(line.file) is not Owner.USER:
+        return False
+    source, called = "".join(linecache.getlines(line.file)), re.findall(r"(\w+)\(", text_of(line) or "")
+    built = (re.findall(rf"\b{name} *= *[\w.]+\(([^)]*)", source) for name in called)
+    return any(given and all("ignore_index" in arguments for arguments in given) for given in built)

@@ -8,7 +8,7 @@ from torchvision.models import resnet18
 
 from fastnan import probe
 from tests.runtime.probing.losses import LOSSES
-from tests.runtime.probing.support import mlp
+from tests.runtime.probing.support import mlp, segmentation
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -85,6 +85,12 @@ def test_each_faulty_line_has_one_finding_and_the_ordinary_one_is_first():
     ordinary, extreme = probe(mlp(4, 1), step, (randn(8, 4), rand(8, 1) + 1))
     assert (ordinary.diagnosis.op, ordinary.extreme, "extreme" in ordinary.edge) == ("div", False, False)
     assert (extreme.diagnosis.op, extreme.extreme, "extreme" in extreme.edge) == ("exp", True, True)
+
+
+def test_a_layer_that_starts_at_zero_can_still_saturate():
+    model, step, batch = segmentation()
+    nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+    assert "confident" in probe(model, step, batch)[0].edge
 
 
 def test_edges_share_batches_where_there_are_rows_for_them():

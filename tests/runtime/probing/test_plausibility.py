@@ -92,6 +92,14 @@ def test_targets_are_ignored_only_where_the_batch_or_the_code_shows_that_they_ca
     assert (finding.batch[1] == -100).all() and "ignored" in finding.diagnosis.cause
 
 
+def test_torchs_default_ignore_index_counts_where_a_loss_was_built_with_it():
+    plain_loss = nn.CrossEntropyLoss()
+    token_loss = nn.CrossEntropyLoss(ignore_index=-100)
+    batch = randn(8, 4), randint(3, (8,))
+    assert not probe(mlp(4, 3), lambda model, batch: plain_loss(model(batch[0]), batch[1]), batch)
+    assert probe(mlp(4, 3), lambda model, batch: token_loss(model(batch[0]), batch[1]), batch)
+
+
 def test_an_index_that_the_step_puts_out_of_range_is_refused():
     def step(model, batch):
         return model(batch - 1).sum()
