@@ -1,23 +1,36 @@
 """Turn the origin of a fatal value into a `Diagnosis`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 from fastnan.diagnosis import causes
 from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence
-from fastnan.diagnosis.causes.stored import already_bad, outlying_rows, with_huge_values
-from fastnan.diagnosis.layout import Layout
+from fastnan.diagnosis.causes.matrices import unfit_matrix
+from fastnan.diagnosis.causes.misuse import loss_calls
+from fastnan.diagnosis.causes.refused import by_constraint, by_kernel
+from fastnan.diagnosis.causes.scene import Scene
+from fastnan.diagnosis.causes.sizes import too_large
+from fastnan.diagnosis.causes.stored import already_bad
+from fastnan.diagnosis.explanation import completed
 from fastnan.diagnosis.operands import summarise
+from fastnan.diagnosis.outliers import outliers_in
 from fastnan.diagnosis.record import Diagnosis, Mention, Phase
 from fastnan.diagnosis.replay.operators import UNINITIALISED
 from fastnan.diagnosis.replay.pauses import inspecting
-from fastnan.diagnosis.replay.replayer import Replayer, Symptom
-from fastnan.diagnosis.rows import Rows, RowSearch, failing_pairs, guesses_from
-from fastnan.diagnosis.tracing.calls import Call, CallCatcher
-from fastnan.diagnosis.tracing.origins import Birth, Journey, Origin, Stored, stored_tensors
-from fastnan.diagnosis.tracing.sites import Site
-from fastnan.diagnosis.tracing.source import Line, Owner, cell_name, context_of, mention, owner, text_of
-from fastnan.tensors.values import floats, magnitude, non_finite, real
+from fastnan.diagnosis.replay.replayer import Replayer
+from fastnan.diagnosis.rows import RowSearch, failing_pairs, guesses_from
+from fastnan.diagnosis.run import RunSoFar
+from fastnan.diagnosis.trace import Refused, Trace
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.excerpt import Excerpt
+from fastnan.diagnosis.tracing.lineage import Node
+from fastnan.diagnosis.tracing.origins import Birth, Journey, Stored, stored_tensors
+from fastnan.diagnosis.tracing.sites import Site, as_called
+from fastnan.diagnosis.tracing.source import cell_name, context_of, mention, text_of
+from fastnan.tensors.nested import Layout, Rows
+from fastnan.tensors.values import floats, is_finite, magnitude, non_finite, real
 
 _MAX_OPERANDS = 6
 # Of a tensor with huge values, the elements within this factor of the largest are the huge ones.
@@ -25,106 +38,194 @@ _HUGE_RANGE = 1e3
 
 
 @dataclass(frozen=True)
-class Trace:
-    """What following the fatal value found."""
+class _Draft:
+    """A diagnosis that has no rows yet."""
 
-    symptom: Symptom
-    origin: Origin
-    refused_at: Line | None = None
+    diagnosis: Diagnosis
+    guesses: list[Rows] = field(default_factory=list)
+    fallback: Rows = ()  # the rows to give if no experiment confirms any
+    spares_rows: bool = False
 
 
 class Findings:
     """Builds the diagnosis of one traced failure."""
 
-    def __init__(self, replayer: Replayer, layout: Layout, trace: Trace) -> None:
-        self._replayer, self._layout, self._trace = replayer, layout, trace
-        self._stored = list(stored_tensors(replayer.batch, replayer.paths))
-        self._data = [stored for stored in self._stored if stored.holder == "batch"]
+    def __init__(self, replayer: Replayer, layout: Layout, trace: Trace, run: RunSoFar | None = None) -> None:
+        self._replayer, self._layout, self._trace, self._run = replayer, layout, trace, run
+        with inspecting():
+            self._stored = list(stored_tensors(replayer.batch, replayer.paths))
 
     def diagnosis(self, with_rows: bool) -> Diagnosis:
         """Explain the failure, and find its rows."""
-        origin = self._trace.origin
-        if isinstance(origin.start, Birth):
-            diagnosis, guesses, fallback = self._born(origin.start, origin.journey)
+        trace, start = self._trace, self._trace.origin.start
+        if isinstance(start, Stored):
+            draft = self._found(start, trace.origin.journey)
         else:
-            with inspecting():
-                diagnosis, guesses, fallback = self._found(origin.start, origin.journey)
-        if self._trace.refused_at:
-            mentions = (*diagnosis.mentions, mention("refused at", self._trace.refused_at))
-            diagnosis = replace(diagnosis, mentions=mentions)
-        if diagnosis.phase == "parameter" or not with_rows:
+            draft = (
+                self._refused(start, trace.refused)
+                if trace.refused
+                else self._born(start, trace.origin.journey)
+            )
+        diagnosis = draft.diagnosis
+        if trace.refused_at:
+            diagnosis = replace(
+                diagnosis, mentions=(*diagnosis.mentions, mention("refused at", trace.refused_at))
+            )
+        if draft.spares_rows or not with_rows:
             return diagnosis
         with inspecting():
-            guesses += [outlying_rows(stored, self._layout) for stored in self._data]
-        rows = RowSearch(self._replayer, self._layout, self._trace.symptom).find(guesses)
-        return replace(diagnosis, rows=rows or fallback)
+            guesses = draft.guesses + [found.rows for found in outliers_in(self._stored, self._layout)]
+        rows = RowSearch(self._replayer, self._layout, trace.symptom).find(guesses)
+        return replace(diagnosis, rows=rows or draft.fallback)
 
-    def _found(self, stored: Stored, journey: Journey) -> tuple[Diagnosis, list[Rows], Rows]:
+    def _scene(self, *wanted: Node | None) -> Scene:
+        """Fetch the values of some calls, and of those that led to them."""
+        trace, run = self._trace, self._run
+        # A misused loss is looked for only as the reason why weights have grown.
+        losses = loss_calls(trace.lineage) if run and run.steps else []
+        nodes = [*filter(None, wanted), *losses]
+        excerpt = Excerpt(
+            self._replayer, trace.lineage, nodes, backward=trace.symptom not in ("loss", "buffer")
+        )
+        return Scene(self._layout, self._replayer.paths, self._stored, run, excerpt)
+
+    def _found(self, stored: Stored, journey: Journey) -> _Draft:
         """Describe a value that was there before the step, with guesses at its rows."""
-        use, operands = journey.first_use, (summarise(stored.values),)
-        if stored.holder == "unknown":
-            cause = already_bad(stored, "tensor")
-            diagnosis = self._located("forward", cause, use or Site("the step"))
-            guesses = list(guesses_from(non_finite(stored.values), self._layout.size))
-            return replace(diagnosis, operands=operands), guesses, ()
-        mentions = (mention("first used at", use.line),) if use and use.line else ()
-        if stored.holder != "batch":
-            cause = already_bad(stored, stored.holder)
-            module = self._replayer.paths[stored.module] if stored.module is not None else None
-            diagnosis = Diagnosis("parameter", cause.text, module=module, operands=operands, hint=cause.hint)
-            return replace(diagnosis, mentions=mentions, tensor=stored.name), [], ()
+        use = journey.first_use and as_called(journey.first_use)
         met_weights = any(
             list(m.parameters(recurse=False)) and not list(m.children()) for m in journey.modules
         )
-        side = self._layout.side(stored.path, entered_model=bool(journey.modules), met_weights=met_weights)
-        cause = already_bad(stored, side)
-        diagnosis = Diagnosis(side, cause.text, operands=operands, hint=cause.hint)
-        own = self._bad_rows(stored)
-        everywhere = tuple(sorted({row for other in self._data for row in self._bad_rows(other)}))
-        return replace(diagnosis, mentions=mentions, tensor=stored.name), [own, everywhere], own
-
-    def _bad_rows(self, stored: Stored) -> Rows:
-        return self._layout.nonfinite_rows(stored.path)
-
-    def _born(self, birth: Birth, journey: Journey) -> tuple[Diagnosis, list[Rows], Rows]:
-        """Describe a value that the step made, with guesses at its rows."""
-        site, symptom = birth.site, self._trace.symptom
-        # Keeping every suspect call's operands would cost memory, so one more replay fetches the right ones.
-        catcher = CallCatcher({birth.call, site.forward_call})
-        in_backward = symptom in ("gradient", "huge_gradient", "error")
-        with self._replayer.replay(self._replayer.batch, catcher, backward=in_backward):
-            pass
-        is_hidden = symptom == "gradient" and not site.backward
-        call, differentiated = catcher.calls.get(birth.call), catcher.calls.get(site.forward_call)
+        is_data = stored.holder == "batch"
+        side = (
+            self._layout.side(stored.path, entered_model=bool(journey.modules), met_weights=met_weights)
+            if is_data
+            else None
+        )
+        scene = self._scene() if self._trace.symptom == "huge_gradient" else None
         with inspecting():
-            evidence = self._evidence(replace(call, site=site), birth) if call else None
-            if evidence is None:
+            if scene and is_finite(stored.values):
+                cause = too_large(stored, scene)
+            else:
+                cause = already_bad(stored, side or stored.holder, use, self._run)
+            operands = (summarise(stored.values),)
+            if stored.holder == "unknown":
+                diagnosis = replace(
+                    self._located("forward", cause, use or Site("the step")), operands=operands
+                )
+                return _Draft(diagnosis, self._guesses(non_finite(stored.values)))
+        diagnosis = Diagnosis(
+            side or "parameter",
+            cause.text,
+            module=self._replayer.paths[stored.module] if stored.module is not None else None,
+            operands=operands,
+            hint=cause.hint,
+            tensor=stored.name,
+            mentions=(mention("first used at", use.line),) if use and use.line else (),
+            origin=cause.origin,
+        )
+        own = self._layout.nonfinite_rows(stored.path) if is_data else ()
+        return _Draft(
+            diagnosis,
+            [own, self._layout.nonfinite_rows()] if is_data else [],
+            own,
+            spares_rows=not is_data or cause.spares_rows,
+        )
+
+    def _born(self, birth: Birth, journey: Journey) -> _Draft:
+        """Describe a value that the step made, with guesses at its rows."""
+        site, nodes = as_called(birth.site), self._trace.lineage.nodes
+        wanted = nodes.get(birth.call), nodes.get(site.forward_call or 0), self._decomposition_in(birth, site)
+        scene = self._scene(*wanted)
+        call, differentiated, decomposition = map(scene.excerpt.call_of, wanted)
+        is_hidden = self._trace.symptom == "gradient" and not site.backward
+        with inspecting():
+            evidence = self._evidence(call, birth) if call else None
+            if decomposition and (matrix := unfit_matrix(decomposition.operands[0], site.op)):
+                cause, differentiated = matrix, decomposition
+            elif evidence is None:
                 cause = UNKNOWN
-            elif symptom == "huge_gradient":
-                cause = causes.explain_growth(evidence)
+            elif self._trace.symptom == "huge_gradient":
+                cause = causes.explain_growth(
+                    evidence, is_overflow=self._replayer.largest_norm == float("inf")
+                )
             else:
                 cause = causes.explain(evidence, differentiated)
-            cause = with_huge_values(cause, self._stored, self._layout)
-            cause = causes.hidden_from_loss(cause) if is_hidden else cause
-            shown = differentiated or call
-            operands = tuple(map(summarise, shown.operands[:_MAX_OPERANDS])) if shown else ()
+            if is_hidden or cause.is_hidden:
+                cause = causes.hidden_from_loss(cause, self._trace.hiders.get((site.line, birth.site.op)))
             elements = evidence.elements if evidence else birth.elements
-            guesses = [] if elements is None else list(guesses_from(elements, self._layout.size))
             pairs = () if elements is None else failing_pairs(elements, self._layout.size)
-        diagnosis = self._located("backward" if site.backward or is_hidden else "forward", cause, site)
-        mentions = (*diagnosis.mentions, *_story(birth, journey.first_backward_use if is_hidden else None))
-        return replace(diagnosis, operands=operands, mentions=mentions), guesses, pairs
+        if birth.operator == "lift_fresh" and self._trace.in_numpy:
+            kind, line = self._trace.in_numpy
+            cause = replace(
+                cause, origin=f"NumPy reported {kind} at {mention('', line).location}: {text_of(line)}"
+            )
+            site = site if site.lines else Site("NumPy", (line,))
+        phase: Phase = "backward" if site.backward or is_hidden else "forward"
+        draft = self._explained(phase, cause, site, differentiated or call, scene)
+        mentions = (
+            *draft.diagnosis.mentions,
+            *_story(birth, journey.first_backward_use if is_hidden else None),
+        )
+        return _Draft(
+            replace(draft.diagnosis, mentions=mentions), self._guesses(elements), pairs, draft.spares_rows
+        )
+
+    def _refused(self, birth: Birth, refused: Refused) -> _Draft:
+        """Describe a finite value that torch refused."""
+        site, node = as_called(birth.site), self._trace.lineage.nodes.get(birth.call)
+        makers = (write.maker for write in (refused.source.latest() if refused.source else ()))
+        scene = self._scene(node, *(maker for maker in makers if isinstance(maker, Node)))
+        call, refusal = scene.excerpt.call_of(node), refused.refusal
+        with inspecting():
+            if refused.value is not None and refused.broken is not None:
+                scene.excerpt.adopt(refused.value, refused.source)
+                cause: Cause | None = by_constraint(
+                    refused.value, refused.broken, refusal.constraint, refusal.subject or "it", site.op
+                )
+                call = call and replace(call, args=(refused.value,), kwargs={})
+            else:
+                cause = by_kernel(call) if call else None
+        if cause is None:
+            hint = "check the values that this line is given"
+            return _Draft(
+                self._located("forward", Cause(f"it refused a value: {refused.message}", hint), site)
+            )
+        draft = self._explained("backward" if site.backward else "forward", cause, site, call, scene)
+        return replace(draft, guesses=self._guesses(cause.suspect.elements if cause.suspect else None))
+
+    def _explained(self, phase: Phase, cause: Cause, site: Site, call: Call | None, scene: Scene) -> _Draft:
+        cause = completed(cause, call, scene, self._replayer) if call else cause
+        with inspecting():
+            operands = tuple(map(summarise, call.operands[:_MAX_OPERANDS])) if call else ()
+        diagnosis = replace(self._located(phase, cause, site), operands=operands, fix_tried=cause.is_tried)
+        return _Draft(diagnosis, spares_rows=cause.spares_rows)
+
+    def _decomposition_in(self, birth: Birth, site: Site) -> Node | None:
+        """Find the decomposition from whose sign `logdet` made its NaN."""
+        if site.op != "logdet" or site.backward:
+            return None
+        near = (
+            n
+            for n in self._trace.lineage.nodes.values()
+            if n.number <= birth.call and n.site.line == site.line
+        )
+        return max(
+            (node for node in near if node.operator.is_decomposition), key=lambda n: n.number, default=None
+        )
+
+    def _guesses(self, elements: Tensor | None) -> list[Rows]:
+        return [] if elements is None else list(guesses_from(elements.cpu(), self._layout.size))
 
     def _evidence(self, call: Call, birth: Birth) -> Evidence | None:
         """Return None if the second replay took another course than the first."""
-        output = floats(call.outputs[birth.output]) if call.operator.name == birth.operator else None
+        output = floats(call.outputs[birth.output]) if birth.output < len(call.outputs) else None
         if output is None:
             return None
         if self._trace.symptom == "huge_gradient":
             return Evidence(call, output, real(output).abs() > magnitude(output) / _HUGE_RANGE)
         elements = non_finite(output)
         if birth.elements is not None and birth.elements.shape == elements.shape:
-            elements &= birth.elements
+            elements &= birth.elements.cpu()
         is_garbage = birth.operator in UNINITIALISED
         return (
             Evidence(call, output, elements, birth.mask is not None) if elements.any() or is_garbage else None
@@ -133,10 +234,12 @@ class Findings:
     def _located(self, phase: Phase, cause: Cause, site: Site) -> Diagnosis:
         module = self._replayer.paths[site.module] if site.module is not None else None
         rule = cause.rule and str(cause.rule)
-        diagnosis = Diagnosis(phase, cause.text, op=site.op, module=module, hint=cause.hint, rule=rule)
+        diagnosis = Diagnosis(
+            phase, cause.text, op=site.op, module=module, hint=cause.hint, rule=rule, origin=cause.origin
+        )
         if site.line is None:
             return diagnosis
-        own_line = next((line for line in site.lines if owner(line.file) is Owner.USER), site.line)
+        own_line = site.own_line or site.line
         context_start, context = context_of(site.line)
         return replace(
             diagnosis,

@@ -1,17 +1,17 @@
 """Find values that lie orders of magnitude from the rest of their column."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fastnan.diagnosis.layout import Layout
 from fastnan.diagnosis.record import brief
-from fastnan.diagnosis.rows import Rows, marked
-from fastnan.diagnosis.tracing.origins import Stored, stored_tensors
+from fastnan.diagnosis.tracing.origins import Stored
+from fastnan.tensors.nested import Layout, Rows, marked
 from fastnan.tensors.values import real
 
+HUGE_DATA_HINT = "normalise or clip the data, and look for a sentinel value or a wrong unit"
 ABSURD_RATIO = 100
 _FEWEST_ORDINARY_ROWS = 3
 # A column of zeros gives no scale, and a pixel of 255 in it is no outlier.
@@ -48,16 +48,16 @@ class Outliers:
         found = self.values[self.elements].unique().tolist()
         listed = brief([f"{value:.6g}" for value in sorted(found, key=abs, reverse=True)[:3]])
         text = f"the {side} {self.stored.name} holds {'values such as ' * (len(found) > 3)}{listed}"
-        if self.is_table:
+        if self.is_table and len(self.columns) <= self.values.shape[1] / 2:
             text += f" at index {brief(self.columns)} of its last axis"
         rest = self.values[self.elements.any(0) & ~self.elements]
         return f"{text}, where other rows lie between {rest.min():.3g} and {rest.max():.3g}"
 
 
-def outliers_in(batch: object, layout: Layout, ratio: float = ABSURD_RATIO) -> Iterator[Outliers]:
+def outliers_in(tensors: Iterable[Stored], layout: Layout, ratio: float = ABSURD_RATIO) -> Iterator[Outliers]:
     """Yield each tensor's values that are `ratio` times larger than all but a minority of their column."""
-    for stored in stored_tensors(batch, {}):
-        rows = layout.by_row(stored.values)
+    for stored in tensors:
+        rows = layout.by_row(stored.values, stored.path) if stored.holder == "batch" else None
         if rows is None or len(rows) <= _FEWEST_ORDINARY_ROWS or not rows.numel() or is_mask(rows):
             continue
         is_table = rows.ndim == 2 and rows.shape[1] > 1

@@ -7,20 +7,25 @@ from typing import Any
 
 from torch import nn
 
-from fastnan.diagnosis.causes.stored import HUGE_DATA_HINT
-from fastnan.diagnosis.layout import Layout
+from fastnan.diagnosis.findings import Findings
 from fastnan.diagnosis.operands import summarise
-from fastnan.diagnosis.outliers import Outliers, outliers_in
+from fastnan.diagnosis.outliers import HUGE_DATA_HINT, Outliers, outliers_in
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.diagnosis.replay.pauses import inspecting
-from fastnan.diagnosis.replay.replayer import Replayer, Step
+from fastnan.diagnosis.replay.replayer import Failure, Replayer, Step
 from fastnan.diagnosis.rows import RowSearch
 from fastnan.diagnosis.run import RunSoFar
+from fastnan.diagnosis.trace import follow
+from fastnan.diagnosis.tracing.origins import Birth, stored_tensors
+from fastnan.tensors.nested import Layout, Rows
 
 # A healthy gradient stays within the first of these multiples of the run's recent peak.
 _SURELY_ORDINARY, _NEVER_ORDINARY = 3, 10
 # An experiment confirms the rows, so they need not be as far out as when nothing does.
 _SUSPECT_RATIO = 10
+# One operation accounts for a spike if it enlarged its operands this much, and nearly as much as the spike.
+_CLEAR_LEAP, _SHARE_OF_SPIKE = 100, 0.1
+_STEEP = frozenset(("div", "reciprocal", "exp", "pow", "rsqrt"))
 
 
 def explain_spike(
@@ -34,35 +39,60 @@ def explain_spike(
     usual_norm: float,  # the run's recent peak gradient norm, in the units of this step's loss
 ) -> Diagnosis | None:
     """Name the rows without which the gradient is ordinary, or where it grew. None if neither is clear."""
-    replayer = Replayer(model, step, batch, also, thorough=True)
+    replayer, layout = Replayer(model, step, batch, also, thorough=True), Layout(batch, n_inputs)
     replayer.largest_norm = _SURELY_ORDINARY * usual_norm
     failure = replayer.failure(batch)
     if failure is None or failure.symptom != "huge_gradient":
         return None
     halfway = math.sqrt(failure.norm * usual_norm)
     replayer.largest_norm = max(replayer.largest_norm, min(halfway, _NEVER_ORDINARY * usual_norm))
-    layout = Layout(batch, n_inputs)
     with inspecting():
-        suspects = list(outliers_in(batch, layout, _SUSPECT_RATIO))
-    guesses = [_rows_of(suspects), *(found.rows for found in suspects)]
-    rows = RowSearch(replayer, layout, "huge_gradient").find(guesses)
-    if rows and (guilty := [part for found in suspects if (part := found.within(rows))]):
-        with inspecting():
-            found = _of_outliers(guilty, layout)
-        cause = f"{found.cause}; without {'that row' if len(rows) == 1 else 'them'} the gradient is ordinary"
-        return replace(found, cause=cause, rows=rows)
-    return None
+        tensors = list(stored_tensors(batch, {}))
+        absurd, suspects = (
+            list(outliers_in(tensors, layout)),
+            list(outliers_in(tensors, layout, _SUSPECT_RATIO)),
+        )
+    guesses = [_rows_of(absurd), _rows_of(suspects), *(found.rows for found in suspects)]
+    rows = RowSearch(replayer, layout, "huge_gradient").find(guesses) or ()
+    with inspecting():
+        if any(found.within(rows) for found in suspects):
+            # BatchNorm can mute one absurd value beside another, and it is no less wrong for that.
+            rows = tuple(sorted({*rows, *_rows_of(absurd)}))
+            found = _of_outliers([part for found in suspects if (part := found.within(rows))], layout)
+            return replace(found, cause=f"{found.cause}; {_confirmed(rows)}", rows=rows)
+    if grown := _where_it_grew(replayer, layout, failure, run, failure.norm / max(usual_norm, 1e-30)):
+        return replace(grown, rows=rows)
+    if not rows:
+        return None
+    hint = "look at these samples and their targets; clipping the gradient limits what one batch can do"
+    return Diagnosis(
+        "backward", f"no value of the batch stands out, but {_confirmed(rows)}", rows=rows, hint=hint
+    )
 
 
 def outlying_values(batch: Any, n_inputs: int | None = None) -> Diagnosis | None:
     """Name the rows that hold a value orders of magnitude from the rest of its column. Replays nothing."""
     layout = Layout(batch, n_inputs)
     with inspecting():
-        found = list(outliers_in(batch, layout))
+        found = list(outliers_in(stored_tensors(batch, {}), layout))
         return _of_outliers(found, layout) if found else None
 
 
-def _rows_of(found: Sequence[Outliers]) -> tuple[int, ...]:
+def _where_it_grew(
+    replayer: Replayer, layout: Layout, failure: Failure, run: RunSoFar | None, spike: float
+) -> Diagnosis | None:
+    trace = follow(replayer, failure)
+    if trace is None or not isinstance(birth := trace.origin.start, Birth) or birth.operator not in _STEEP:
+        return None
+    is_clear = trace.leap >= max(_CLEAR_LEAP, _SHARE_OF_SPIKE * spike)
+    return Findings(replayer, layout, trace, run).diagnosis(with_rows=False) if is_clear else None
+
+
+def _confirmed(rows: Rows) -> str:
+    return f"without {'that row' if len(rows) == 1 else 'those rows'} the gradient is ordinary"
+
+
+def _rows_of(found: Sequence[Outliers]) -> Rows:
     return tuple(sorted({row for outliers in found for row in outliers.rows}))
 
 

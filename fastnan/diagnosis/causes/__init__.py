@@ -7,9 +7,17 @@ import torch
 from fastnan_lint.catalogue import Code
 
 from fastnan.diagnosis.causes import backward, forward
-from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence, Rule, count
+from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence, Flaw, Rule, count
+from fastnan.diagnosis.replay.operators import names
 from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.sites import Site
+from fastnan.diagnosis.tracing.source import location_of
 from fastnan.tensors.values import floats, is_finite, magnitude, non_finite
+
+_ASSIGNMENTS = dict.fromkeys(("index_put", "index_put_impl", "fill", "copy"), "an assignment")
+_MASKING = names(
+    "where masked_fill masked_select masked_scatter index index_put index_put_impl fill copy nan_to_num"
+)
 
 
 def explain(evidence: Evidence, differentiated: Call | None) -> Cause:
@@ -21,36 +29,51 @@ def explain(evidence: Evidence, differentiated: Call | None) -> Cause:
         )
         made_bad_values = not is_finite(output) and all(map(is_finite, differentiated.operands))
         if made_bad_values and (cause := _first(forward.RULES, replace(whole, elements=non_finite(output)))):
-            return hidden_from_loss(cause)
+            return replace(cause, is_hidden=True)
         if cause := _first(backward.RULES, whole):
-            return cause
+            return replace(cause, is_slope=True)
     cause = _first(forward.RULES, evidence) or UNKNOWN
-    if evidence.call.site.backward and cause is not UNKNOWN:
-        return replace(cause, text=f"in the gradient's {evidence.op}, {cause.text}")
-    return cause
+    if not evidence.call.site.backward or cause is UNKNOWN:
+        return cause
+    cause = replace(cause, text=f"in the gradient's {evidence.op}, {cause.text}")
+    if differentiated is None:  # the user wrote this part of the backward pass
+        return cause
+    # Advice on an operator that autograd ran would be advice on no line of the user's.
+    if cause.rule is Code.FLOAT16_OVERFLOW:
+        return replace(cause, suspect=None, remedy=None)
+    return backward.too_steep(cause, differentiated)
 
 
-def hidden_from_loss(cause: Cause) -> Cause:
+def hidden_from_loss(cause: Cause, hider: Site | None) -> Cause:
     """Add that the forward value never reached the loss, and spoiled the gradient all the same."""
+    where = f" at {location_of(hider.line)}" if hider and hider.line else ""
     text = (
-        f"{cause.text}; a where or mask hid the forward value from the loss, "
-        "but the backward pass still computes 0 times inf, or 0 times NaN"
+        f"{_ASSIGNMENTS.get(hider.op, hider.op)}{where} hid the forward value from the loss"
+        if hider
+        else "the loss does not use that value"
     )
-    if cause.rule is Code.MASKED_SOFTMAX:
-        return replace(cause, text=text)
+    text = f"{cause.text}; {text}, but the backward pass still computes 0 times inf, or 0 times NaN"
+    if cause.rule is Code.MASKED_SOFTMAX or hider is None or hider.op not in _MASKING:
+        return replace(cause, text=text, is_hidden=True)
     hint = "make the input safe before this operation, as in f(torch.where(ok, x, 1.0)), then mask the result"
-    return Cause(text, hint, Code.UNSAFE_WHERE_BRANCH)
+    return replace(cause, text=text, hint=hint, rule=Code.UNSAFE_WHERE_BRANCH, is_hidden=True)
 
 
-def explain_growth(evidence: Evidence) -> Cause:
-    """Explain a call that made finite values so large that a gradient's square overflows."""
+def explain_growth(evidence: Evidence, is_overflow: bool) -> Cause:
+    """Explain a call that made finite values large enough to spoil the gradient."""
     largest = max(map(magnitude, evidence.call.operands), default=0.0)
     text = (
         f"it made values of {magnitude(evidence.output):.3g} from operands of at most {largest:.3g}, in "
-        f"{count(evidence.elements)}: the gradient is finite, but its square overflows float32"
+        f"{count(evidence.elements)}"
     )
+    text += ": the gradient is finite, but its square overflows float32" if is_overflow else ""
     hint = "bound this step, with an eps in a denominator, root or log, or a clamp on an exponent"
-    return Cause(text, hint, is_overflow=True)
+    is_division = evidence.op in ("div", "reciprocal") and not evidence.call.site.backward
+    position = int(evidence.op == "div")
+    suspect = evidence.suspect(position, evidence.at(position).abs() < 1, Flaw.TINY) if is_division else None
+    return Cause(
+        text, hint, is_overflow=True, suspect=suspect if suspect and suspect.elements.any() else None
+    )
 
 
 def _first(rules: Iterable[Rule], evidence: Evidence) -> Cause | None:

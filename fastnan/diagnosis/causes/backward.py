@@ -1,12 +1,31 @@
 """Why an operator with a sound result has no finite gradient. The evidence is its forward call."""
 
+from dataclasses import replace
+
 import torch
 from fastnan_lint.catalogue import Code
 
-from fastnan.diagnosis.causes.evidence import Cause, Evidence, Rule, count, numbers
-from fastnan.diagnosis.causes.forward import CLAMP_INSIDE, MASKED_ROW_HINT, ROOT_HINT, SPREADS
+from fastnan.diagnosis.causes.domains import POSITIVE, rounding_of
+from fastnan.diagnosis.causes.evidence import (
+    Cause,
+    Evidence,
+    Flaw,
+    Remedy,
+    Rule,
+    count,
+    numbers,
+    suspect_where,
+)
+from fastnan.diagnosis.causes.forward import DOMAINS, MASKED_ROW_HINT, SPREADS, minus_infinities, with_margin
+from fastnan.diagnosis.causes.matrices import unfit_matrix
 from fastnan.diagnosis.replay.operators import names
+from fastnan.diagnosis.tracing.calls import Call
 
+# By operator: the position of the argument in which the slope grows without bound.
+_STEEP_NEAR_ZERO = {
+    "div": 1,
+    **dict.fromkeys(("reciprocal", "log", "log2", "log10", "rsqrt", "sqrt", "pow"), 0),
+}
 _NORMS = names("linalg_vector_norm norm cdist_forward pdist_forward euclidean_dist dist hypot")
 
 
@@ -14,8 +33,9 @@ def root_of_zero(evidence: Evidence) -> Cause | None:
     if evidence.op not in ("sqrt", "pow") or not (zero := evidence.at(0) == 0).any():
         return None
     text = f"its input was exactly 0 in {evidence.share(zero)}, where the slope is infinite"
+    suspect = evidence.suspect(0, zero, Flaw.AT_EDGE, POSITIVE)
     if evidence.op == "sqrt":
-        return Cause(text, ROOT_HINT, Code.UNGUARDED_SQRT)
+        return with_margin(evidence, suspect, text, Code.UNGUARDED_SQRT)
     exponent = evidence.at(1)[zero]
     if not (exponent.frac() != 0).any():
         return None
@@ -23,7 +43,7 @@ def root_of_zero(evidence: Evidence) -> Cause | None:
         text = (
             f"its input was exactly 0 in {evidence.share(zero)}, where a higher derivative has infinite slope"
         )
-    return Cause(text, "add eps to the base, as in (x + 1e-6).pow(p)", Code.UNGUARDED_POWER)
+    return with_margin(evidence, suspect, text, Code.UNGUARDED_POWER)
 
 
 def exponent_of_negative_base(evidence: Evidence) -> Cause | None:
@@ -32,23 +52,28 @@ def exponent_of_negative_base(evidence: Evidence) -> Cause | None:
     if not (negative := evidence.at(0) < 0).any():
         return None
     text = f"the exponent's gradient takes the log of a negative base, in {evidence.share(negative)}"
-    return Cause(text, "keep the base positive, as in x.clamp(min=1e-6).pow(p)", Code.UNGUARDED_POWER)
+    return with_margin(
+        evidence, evidence.suspect(0, negative, Flaw.OUTSIDE, POSITIVE), text, Code.UNGUARDED_POWER
+    )
 
 
 def edge_of_domain(evidence: Evidence) -> Cause | None:
     if evidence.op not in ("acos", "asin", "acosh") or not (edge := evidence.at(0).abs() == 1).any():
         return None
     text = f"its input was exactly 1 or -1 in {evidence.share(edge)}, where the slope is infinite"
-    hint = "clamp the input to at least 1 + 1e-6" if evidence.op == "acosh" else CLAMP_INSIDE
-    return Cause(text, hint, Code.INVERSE_TRIG_DOMAIN)
+    suspect = evidence.suspect(0, edge, Flaw.AT_EDGE, DOMAINS[evidence.op])
+    return with_margin(evidence, suspect, text, Code.INVERSE_TRIG_DOMAIN)
 
 
 def zero_probability(evidence: Evidence) -> Cause | None:
     if evidence.op not in ("xlogy", "special_entr") or not (zero := evidence.at(-1) == 0).any():
         return None
     text = f"a probability was exactly 0 in {evidence.share(zero)}: there the slope of p log p is infinite"
+    cause = with_margin(
+        evidence, evidence.suspect(-1, zero, Flaw.AT_EDGE, POSITIVE), text, Code.UNGUARDED_LOG
+    )
     hint = "work with log-probabilities: log_softmax, and kl_div(..., log_target=True)"
-    return Cause(text, hint, Code.UNGUARDED_LOG)
+    return replace(cause, hint=hint, misuse=hint) if evidence.called == "kl_div" else cause
 
 
 def angle_at_origin(evidence: Evidence) -> Cause | None:
@@ -58,14 +83,13 @@ def angle_at_origin(evidence: Evidence) -> Cause | None:
     if not (near := radius.square() < torch.finfo(radius.dtype).tiny).any():
         return None
     text = f"the point was at or next to the origin in {evidence.share(near)}, where the slope is infinite"
-    return Cause(text, "move points with a tiny radius away from the origin before taking the angle")
+    hint = "move points with a tiny radius away from the origin before taking the angle"
+    suspect = evidence.suspect(0, near, Flaw.AT_EDGE if (evidence.at(0)[near] == 0).all() else Flaw.TINY)
+    return Cause(text, hint, suspect=suspect, remedy=Remedy.AWAY_FROM_ORIGIN)
 
 
 def no_spread_or_length(evidence: Evidence) -> Cause | None:
-    if (
-        evidence.op not in SPREADS | _NORMS
-        or not (zero := numbers(evidence.output, evidence.elements) == 0).any()
-    ):
+    if evidence.op not in SPREADS | _NORMS or not (zero := numbers(evidence.output) == 0).any():
         return None
     text = f"its result, a root, was exactly 0 in {count(zero)}, where the slope is infinite"
     return Cause(
@@ -79,7 +103,13 @@ def fully_masked_sum(evidence: Evidence) -> Cause | None:
     if not (masked := evidence.output.isneginf()).any():
         return None
     text = f"a fully masked row: every term was -inf in {count(masked)}, so the gradient takes inf - inf"
-    return Cause(text, MASKED_ROW_HINT, Code.MASKED_SOFTMAX)
+    return Cause(
+        text,
+        MASKED_ROW_HINT,
+        Code.MASKED_SOFTMAX,
+        suspect=minus_infinities(evidence),
+        remedy=Remedy.FINITE_MASK,
+    )
 
 
 def scaled_mask(evidence: Evidence) -> Cause | None:
@@ -93,13 +123,43 @@ def degenerate_decomposition(evidence: Evidence) -> Cause | None:
     if not evidence.call.operator.is_decomposition:
         return None
     if "svd" not in evidence.op and "eig" not in evidence.op:
-        text = "degenerate decomposition: the matrix is singular or nearly so, and the gradient inverts it"
-        return Cause(text, "add a small multiple of the identity, as in a + 1e-6 * torch.eye(n)")
+        return unfit_matrix(evidence.call.operands[0], evidence.called)
+    spectrum = next(
+        (output for output in evidence.call.outputs if output.ndim < evidence.call.operands[0].ndim), None
+    )
+    if spectrum is None or not _repeats(numbers(spectrum)):
+        return None
     values = "singular values" if "svd" in evidence.op else "eigenvalues"
     text = (
         f"degenerate decomposition: {values} repeat or are 0, and the gradient divides by their differences"
     )
     return Cause(text, "add a little noise to the matrix, or use only its values (svdvals, eigvalsh)")
+
+
+def too_steep(cause: Cause, differentiated: Call) -> Cause:
+    """Turn a failure inside an operator's backward into advice on the operator."""
+    name, called = differentiated.operator.name, differentiated.site.op
+    position = _STEEP_NEAR_ZERO.get(name)
+    operand = None if position is None else differentiated.args[position]
+    if isinstance(operand, torch.Tensor) and operand.is_floating_point():
+        limit = torch.finfo(operand.dtype).max ** -0.5
+        if suspect := suspect_where(operand, lambda values: values.abs() < limit, Flaw.TINY):
+            text = f"{cause.text}; the slope of {called} is that steep at {suspect.values.abs().min():.3g}"
+            if name.startswith("log"):
+                suspect = replace(suspect, domain=POSITIVE)
+                return with_margin(
+                    Evidence(differentiated, operand, suspect.elements), suspect, text, Code.UNGUARDED_LOG
+                )
+            hint = f"keep what {called} is given further from 0, or stay in log space"
+            return Cause(text, hint, cause.rule, cause.is_overflow, suspect)
+    hint = f"look at the range of what {called} is given, and of the gradient that reaches it"
+    return Cause(cause.text, hint, is_overflow=cause.is_overflow)
+
+
+def _repeats(spectrum: torch.Tensor) -> bool:
+    """Tell whether any two values, or one and 0, are as good as equal."""
+    ordered = torch.cat([spectrum, torch.zeros_like(spectrum[..., :1])], -1).sort(-1).values
+    return bool((ordered.diff() <= rounding_of(spectrum.dtype) * ordered.abs().amax(-1, keepdim=True)).any())
 
 
 RULES: tuple[Rule, ...] = (

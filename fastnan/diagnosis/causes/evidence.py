@@ -2,14 +2,58 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from fastnan_lint.catalogue import Code
 from torch import Tensor
 
+from fastnan.diagnosis.causes.domains import ANY, Domain
 from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.dependence import reduced
 from fastnan.tensors.values import dense, real
+
+
+class Flaw(Enum):
+    """What is wrong with some elements of an operand."""
+
+    AT_EDGE = auto()  # exactly on an edge of the domain, such as 0
+    OUTSIDE = auto()
+    HUGE = auto()
+    TINY = auto()
+    OTHER = auto()  # wrong only together, as in a singular matrix
+
+
+class Remedy(Enum):
+    """A kind of edit that is worth trying at the operation."""
+
+    MARGIN = auto()
+    DENOMINATOR = auto()  # for 0/0
+    LEAVE_OUT = auto()  # for x/0
+    CAP = auto()
+    FINITE_MASK = auto()
+    SAFE_MEAN = auto()
+    NO_CORRECTION = auto()
+    ZERO_INFINITY = auto()
+    AWAY_FROM_ORIGIN = auto()
+    JITTER = auto()
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """The elements of an operand that its operation could not take."""
+
+    tensor: Tensor
+    elements: Tensor
+    flaw: Flaw
+    domain: Domain = ANY
+    position: int = 0  # among the operator's arguments
+
+    @property
+    def values(self) -> Tensor:
+        """Those elements, as real numbers."""
+        return numbers(self.tensor)[self.elements]
 
 
 @dataclass(frozen=True)
@@ -20,6 +64,14 @@ class Cause:
     hint: str | None = None
     rule: Code | None = None
     is_overflow: bool = False
+    suspect: Suspect | None = None  # the operand to follow back
+    remedy: Remedy | None = None
+    misuse: str | None = None  # the hint if the operand is wrong altogether, where the operation suggests one
+    origin: str | None = None
+    is_hidden: bool = False  # the value never reached the loss, but spoiled the gradient
+    is_tried: bool = False
+    spares_rows: bool = False  # the weights are at fault, whichever samples show it first
+    is_slope: bool = False  # the value is right, and only its derivative is not finite
 
 
 UNKNOWN = Cause("it returned non-finite values, for a reason that fastnan does not know")
@@ -39,9 +91,26 @@ class Evidence:
         """The operator's name."""
         return self.call.operator.name
 
+    @property
+    def called(self) -> str:
+        """The name that the user called, of which the operator may be only a part."""
+        return self.call.site.op
+
     def at(self, position: int) -> Tensor:
         """Return an element-wise operator's argument at the elements in question."""
-        return numbers(self.call.args[position], self.elements).expand(self.elements.shape)[self.elements]
+        return numbers(self.call.args[position]).expand(self.elements.shape)[self.elements]
+
+    def suspect(self, position: int, chosen: Tensor, flaw: Flaw, domain: Domain = ANY) -> Suspect | None:
+        """Single out some of the elements that `at` returned. None if that argument is a Python number."""
+        operand = self.call.args[position]
+        if not isinstance(operand, Tensor) or dense(operand) is not operand:
+            return None
+        marks = torch.zeros_like(self.elements).masked_scatter(self.elements, chosen)
+        return Suspect(operand, reduced(marks, operand), flaw, domain, position % len(self.call.args))
+
+    def whole(self, position: int, flaw: Flaw = Flaw.OTHER, domain: Domain = ANY) -> Suspect | None:
+        """Suspect all of an argument."""
+        return suspect_where(self.call.args[position], lambda values: values == values, flaw, domain)
 
     def share(self, chosen: Tensor) -> str:
         """Count the chosen elements, as in "3 of 512 elements"."""
@@ -51,13 +120,23 @@ class Evidence:
 Rule = Callable[[Evidence], Cause | None]
 
 
-def numbers(argument: Any, like: Tensor) -> Tensor:
+def suspect_where(
+    operand: Any, test: Callable[[Tensor], Tensor], flaw: Flaw, domain: Domain = ANY
+) -> Suspect | None:
+    """Suspect the elements of an operand that pass a test."""
+    if not isinstance(operand, Tensor) or dense(operand) is not operand:
+        return None
+    elements = test(numbers(operand))
+    return Suspect(operand, elements, flaw, domain) if elements.any() or not elements.numel() else None
+
+
+def numbers(argument: Any) -> Tensor:
     """Return a tensor or Python argument as real numbers that can be compared."""
     values = dense(argument) if isinstance(argument, Tensor) else torch.tensor(argument)
     if values is None:  # a ZeroTensor
         values = torch.zeros(())
-    values = real(values).to(like.device)
-    return values if values.is_floating_point() else values.float()
+    values = real(values)
+    return values if values.is_floating_point() and values.element_size() > 1 else values.float()
 
 
 def count(chosen: Tensor, total: int | None = None) -> str:

@@ -1,57 +1,77 @@
 """Why an operator returned a non-finite value. Each rule returns None unless the operands bear it out."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from fastnan_lint.catalogue import Code
 
-from fastnan.diagnosis.causes.evidence import Cause, Evidence, Rule, count
+from fastnan.diagnosis.causes.domains import POSITIVE, PROBABILITY, UNIT, Domain, clamp_into, margin_in
+from fastnan.diagnosis.causes.evidence import (
+    Cause,
+    Evidence,
+    Flaw,
+    Remedy,
+    Rule,
+    Suspect,
+    count,
+    suspect_where,
+)
+from fastnan.diagnosis.causes.matrices import unfit_matrix
+from fastnan.diagnosis.causes.stored import CLASS_WEIGHT_HINT
 from fastnan.diagnosis.replay.operators import FILLS, SELECTIONS, SOFTMAXES, UNINITIALISED, names
 from fastnan.tensors.values import dtype_name, floats, is_finite, magnitude, real
 
 # By operator: the position of the argument, and the value at which its logarithm is taken of zero.
 _LOGS = {"log": (0, 0), "log2": (0, 0), "log10": (0, 0), "log1p": (0, -1), "xlogy": (1, 0)}
 _DIVISORS = {"div": 1, "floor_divide": 1, "remainder": 1, "fmod": 1, "reciprocal": 0, "addcdiv": 2}
-_DOMAINS = {
-    "acos": (-1, 1),
-    "asin": (-1, 1),
-    "atanh": (-1, 1),
-    "erfinv": (-1, 1),
-    "logit": (0, 1),
-    "acosh": (1, math.inf),
+DOMAINS = {
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), UNIT),
+    **dict.fromkeys(("logit", "special_ndtri"), PROBABILITY),
+    "acosh": Domain(1),
 }
 SPREADS = names("std var std_mean var_mean")
 _EXPONENTIALS = names("exp exp2 expm1 sinh cosh")
-CLAMP_INSIDE = "clamp the input just inside the domain, as in x.clamp(-1 + 1e-6, 1 - 1e-6)"
-ROOT_HINT = "add eps inside the root, as in (x + 1e-6).sqrt()"
+_FAST_GROWING = {*_EXPONENTIALS, *_DIVISORS, "pow", "prod", "cumprod"}
+_LARGE = 1e3
+_LENGTHS_HINT = "most samples are affected: check the input lengths, and downsample the input less"
 MASKED_ROW_HINT = "keep one position of every row unmasked, or mask with torch.finfo(x.dtype).min, not -inf"
+# By the name that the user called: what it takes, for an operand that is far outside.
+_MISUSES = {
+    "kl_div": "kl_div takes its target as probabilities: for log-probabilities, pass log_target=True",
+    "poisson_nll_loss": "the rate must be positive: apply softplus, or pass log_input=True",
+}
+
+
+def with_margin(evidence: Evidence, suspect: Suspect | None, text: str, rule: Code | None) -> Cause:
+    """Make a cause whose cure, if only an edge was touched, is to stay a margin inside the domain."""
+    if suspect is None:
+        return Cause(text, "check the code that supplies this number", rule)
+    dtype, domain = suspect.tensor.dtype, suspect.domain
+    margin = margin_in(domain, dtype)
+    hint = f"keep the input of {evidence.called} {domain}, as in x.clamp({clamp_into(domain, margin)})"
+    hint += f", or compute in float32: {dtype_name(dtype)} holds no finer margin" if margin > 1e-6 else ""
+    return Cause(
+        text, hint, rule, suspect=suspect, remedy=Remedy.MARGIN, misuse=_MISUSES.get(evidence.called)
+    )
 
 
 def log_of_zero_or_negative(evidence: Evidence) -> Cause | None:
     if evidence.op not in _LOGS:
         return None
     position, edge = _LOGS[evidence.op]
-    values = evidence.at(position)
-    if (below := values < edge).any():
-        text = f"log of a negative number: its input was below {edge} in {evidence.share(below)}"
-        hint = "find out why the input is negative; if that is only rounding, use x.clamp(min=1e-6).log()"
-        return Cause(f"{text}, down to {values.min():.3g}", hint, Code.UNGUARDED_LOG)
-    if not (zero := values == edge).any():
+    values, noun = evidence.at(position), "target" if evidence.called == "kl_div" else "input"
+    if (chosen := values < edge).any():
+        text = f"log of a negative number: its {noun} was below {edge} in {evidence.share(chosen)}"
+        text, flaw = f"{text}, down to {values.min():.3g}", Flaw.OUTSIDE
+    elif (chosen := values == edge).any():
+        text, flaw = f"log of zero: its {noun} was exactly {edge} in {evidence.share(chosen)}", Flaw.AT_EDGE
+    else:
         return None
-    text = f"log of zero: its input was exactly {edge} in {evidence.share(zero)}"
-    if _holds_probabilities(evidence.call.args[position]):
-        hint = "if these probabilities come from softmax, use log_softmax; otherwise clamp them above 0"
-        return Cause(text, hint, Code.LOG_OF_SOFTMAX)
-    return Cause(text, "keep the input positive, as in x.clamp(min=1e-6).log()", Code.UNGUARDED_LOG)
-
-
-def _holds_probabilities(argument: Any) -> bool:
-    values = floats(argument)
-    if values is None or values.ndim < 2 or values.is_complex() or not values.frac().any():
-        return False
-    sums = (values.float().sum(axis) for axis in (1, -1))
-    return any(bool(((total - 1).abs() < 1e-2).all()) for total in sums)
+    return with_margin(
+        evidence, evidence.suspect(position, chosen, flaw, Domain(edge)), text, Code.UNGUARDED_LOG
+    )
 
 
 def division_by_zero(evidence: Evidence) -> Cause | None:
@@ -59,13 +79,14 @@ def division_by_zero(evidence: Evidence) -> Cause | None:
         return None
     if evidence.op == "div" and (evidence.at(0)[zero] == 0).all():
         text = f"0/0: numerator and denominator were both exactly 0 in {evidence.share(zero)}"
+        hint = "divide by 1 where the denominator is 0, as in x / d.masked_fill(d == 0, 1)"
+        remedy = Remedy.DENOMINATOR
     else:
         text = f"division by zero, x/0: the denominator was exactly 0 in {evidence.share(zero)}"
-    if evidence.output.dtype is torch.float16:
-        hint = "divide in float32, or use an eps of at least 1e-4"
-        return Cause(f"{text}; in float16 an eps below 3e-8 is 0 too", hint, Code.VANISHING_EPS)
-    hint = "keep the denominator away from 0, as in x / d.clamp(min=1e-6), or clamp(min=1) for a count"
-    return Cause(text, hint, Code.UNGUARDED_DIVISION)
+        hint = "leave out the elements whose denominator is 0: an eps would only make them huge"
+        remedy = Remedy.LEAVE_OUT
+    suspect = evidence.suspect(_DIVISORS[evidence.op], zero, Flaw.AT_EDGE, POSITIVE)
+    return Cause(text, hint, Code.UNGUARDED_DIVISION, suspect=suspect, remedy=remedy)
 
 
 def bad_root_or_power(evidence: Evidence) -> Cause | None:
@@ -77,28 +98,40 @@ def bad_root_or_power(evidence: Evidence) -> Cause | None:
     if negative.any():
         what = "a fractional power" if is_power else "the root"
         text = f"outside the domain: {what} of a negative number in {evidence.share(negative)}"
-        hint = "find out why the input is negative; if that is only rounding, use x.clamp(min=1e-6)"
-        return Cause(f"{text}, down to {base.min():.3g}", hint, rule)
+        suspect = evidence.suspect(0, negative, Flaw.OUTSIDE, POSITIVE)
+        return with_margin(evidence, suspect, f"{text}, down to {base.min():.3g}", rule)
     if (zero := base == 0).any():
         text = f"division by zero: a negative power of an input that was exactly 0 in {evidence.share(zero)}"
-        return Cause(text, "add eps to the input first, as in (x + 1e-6).rsqrt()", rule)
+        return with_margin(evidence, evidence.suspect(0, zero, Flaw.AT_EDGE, POSITIVE), text, rule)
     return None
 
 
 def outside_domain(evidence: Evidence) -> Cause | None:
     if evidence.op in ("lgamma", "digamma") and (pole := evidence.at(0) <= 0).any():
         text = f"outside the domain: its input was 0 or a negative whole number in {evidence.share(pole)}"
-        return Cause(text, "keep the input positive, as in x.clamp(min=1e-6)")
-    if evidence.op not in _DOMAINS:
+        negative = evidence.at(0) < 0
+        chosen, flaw = (negative, Flaw.OUTSIDE) if negative.any() else (pole, Flaw.AT_EDGE)
+        return with_margin(evidence, evidence.suspect(0, chosen, flaw, POSITIVE), text, None)
+    if evidence.op not in DOMAINS:
         return None
-    (low, high), values = _DOMAINS[evidence.op], evidence.at(0)
-    excess = torch.maximum(low - values, values - high)
-    where = "outside" if excess.max() > 0 else "at the edge of"
-    text = f"{where} the domain [{low}, {high}] in {evidence.share(excess >= 0)}"
-    hint = CLAMP_INSIDE if low == -1 else f"clamp the input just inside [{low}, {high}]"
-    return Cause(
-        f"its input was {text}, reaching {values[excess.argmax()]:.8g}", hint, Code.INVERSE_TRIG_DOMAIN
+    domain, values = DOMAINS[evidence.op], evidence.at(0)
+    excess = domain.excess(values)
+    if not (chosen := excess >= 0).any():
+        return None
+    where, flaw = ("outside", Flaw.OUTSIDE) if excess.max() > 0 else ("at the edge of", Flaw.AT_EDGE)
+    text = f"its input was {where} the domain [{domain.low}, {domain.high}] in {evidence.share(chosen)}"
+    suspect = evidence.suspect(0, excess > 0 if flaw is Flaw.OUTSIDE else chosen, flaw, domain)
+    return with_margin(
+        evidence, suspect, f"{text}, reaching {values[excess.argmax()]:.8g}", Code.INVERSE_TRIG_DOMAIN
     )
+
+
+def minus_infinities(evidence: Evidence) -> Suspect | None:
+    """Suspect the operand that holds a mask's -inf."""
+    for position, operand in enumerate(evidence.call.args):
+        if suspect := suspect_where(operand, torch.isneginf, Flaw.OTHER):
+            return replace(suspect, position=position)
+    return None
 
 
 def zero_times_inf(evidence: Evidence) -> Cause | None:
@@ -109,7 +142,9 @@ def zero_times_inf(evidence: Evidence) -> Cause | None:
         return None
     text = f"0 times inf is NaN, in {evidence.share(met)}: multiplying by zero does not remove an infinity"
     hint = "replace the infinities before multiplying, as in p * logp.masked_fill(mask, 0)"
-    return Cause(text, hint, Code.INF_TIMES_MASK)
+    return Cause(
+        text, hint, Code.INF_TIMES_MASK, suspect=minus_infinities(evidence), remedy=Remedy.FINITE_MASK
+    )
 
 
 def inf_against_inf(evidence: Evidence) -> Cause | None:
@@ -127,7 +162,8 @@ def fully_masked_row(evidence: Evidence) -> Cause | None:
     if not evidence.from_mask or not (evidence.op in SOFTMAXES or "attention" in evidence.op):
         return None
     text = "a fully masked softmax row: every score in it was -inf, so its weights are 0/0"
-    return Cause(f"{text}, in {count(evidence.elements)}", MASKED_ROW_HINT, Code.MASKED_SOFTMAX)
+    text, suspect = f"{text}, in {count(evidence.elements)}", minus_infinities(evidence)
+    return Cause(text, MASKED_ROW_HINT, Code.MASKED_SOFTMAX, suspect=suspect, remedy=Remedy.FINITE_MASK)
 
 
 def mask_let_out(evidence: Evidence) -> Cause | None:
@@ -151,12 +187,16 @@ def every_target_ignored(evidence: Evidence) -> Cause | None:
     target, ignored = evidence.call.argument("target"), evidence.call.argument("ignore_index")
     hint = 'use reduction="sum" and divide by the number of real targets, clamped to at least 1'
     if not target.numel():
-        return Cause("empty reduction: there were no targets, so the mean is 0/0", hint, Code.EMPTY_MEAN)
+        text = "empty reduction: there were no targets, so the mean is 0/0"
+        return Cause(text, hint, Code.EMPTY_MEAN, suspect=evidence.whole(1), remedy=Remedy.SAFE_MEAN)
     if (target == ignored).all():
-        return Cause(f"every target was ignored (ignore_index is {ignored}), so the mean is 0/0", hint)
+        text = f"every target was ignored (ignore_index is {ignored}), so the mean is 0/0"
+        return Cause(text, hint, suspect=evidence.whole(1), remedy=Remedy.SAFE_MEAN)
     weight = evidence.call.argument("weight")
     if weight is not None and weight[target[target != ignored]].sum() == 0:
-        return Cause("every target was ignored or had a class weight of 0, so the mean is 0/0", hint)
+        text = "every target was ignored or had a class weight of 0, so the mean is 0/0"
+        suspect = suspect_where(weight, lambda values: values == 0, Flaw.AT_EDGE, POSITIVE)
+        return Cause(text, hint if weight.nan_to_num(0, 0).any() else CLASS_WEIGHT_HINT, suspect=suspect)
     return None
 
 
@@ -165,26 +205,34 @@ def empty_reduction(evidence: Evidence) -> Cause | None:
     if not operands or operands[0].numel() or "batch_norm" in evidence.op:
         return None
     text = f"empty reduction: its input had shape {tuple(operands[0].shape)}, and a mean of nothing is 0/0"
-    return Cause(
-        text, "skip the term when nothing is selected, or use x.sum() / max(x.numel(), 1)", Code.EMPTY_MEAN
-    )
+    hint = "skip the term when nothing is selected, or use x.sum() / max(x.numel(), 1)"
+    return Cause(text, hint, Code.EMPTY_MEAN, suspect=evidence.whole(0), remedy=Remedy.SAFE_MEAN)
 
 
 def spread_of_one(evidence: Evidence) -> Cause | None:
     if evidence.op not in SPREADS or evidence.call.operands[0].numel() != evidence.output.numel():
         return None
     text = "the spread of a single value: dividing by n - 1 gives 0/0, which no eps added afterwards repairs"
-    return Cause(
-        text, "pass correction=0, or skip this when there are fewer than two values", Code.STD_OF_ONE
-    )
+    hint = "pass correction=0, or skip this when there are fewer than two values"
+    return Cause(text, hint, Code.STD_OF_ONE, remedy=Remedy.NO_CORRECTION)
 
 
 def nothing_to_normalise(evidence: Evidence) -> Cause | None:
-    if evidence.op == "weight_norm_interface" and (evidence.call.outputs[1] == 0).any():
-        return Cause(
-            "0/0: a weight's direction was all zeros, and so was its norm", "initialise it away from 0"
+    call = evidence.call
+    if evidence.op == "weight_norm_interface" and (zero := call.outputs[1] == 0).any():
+        suspect = suspect_where(call.args[0], lambda v: zero.expand_as(v), Flaw.AT_EDGE, POSITIVE)
+        text = "0/0: a weight's direction was all zeros, and so was its norm"
+        return Cause(text, "initialise it away from 0", suspect=suspect)
+    if "_norm" not in evidence.op or (eps := call.argument("eps", call.argument("epsilon"))) is None:
+        return None
+    variance = None if call.argument("training") else call.argument("running_var")
+    if suspect := suspect_where(variance, lambda values: values < -eps, Flaw.OUTSIDE, POSITIVE):
+        text = f"it took the root of a negative running_var, in {count(suspect.elements)}"
+        misuse = (
+            "the layer itself never makes it negative, so keep buffers out of whatever changes the weights"
         )
-    if evidence.op.endswith("_norm") and evidence.call.argument("eps") == 0:
+        return Cause(text, suspect=suspect, misuse=misuse)
+    if eps == 0:
         text = "0/0: with eps=0, values that are all equal have no spread to divide by"
         return Cause(text, "give the layer a positive eps", Code.UNGUARDED_DIVISION)
     return None
@@ -194,14 +242,15 @@ def impossible_alignment(evidence: Evidence) -> Cause | None:
     if "ctc_loss" not in evidence.op or not evidence.output[evidence.elements].isinf().all():
         return None
     text = "no alignment exists: a target, with a blank between repeated labels, is longer than its input"
-    return Cause(text, "drop such samples, downsample the input less, or pass zero_infinity=True")
+    hint = "drop such samples, downsample the input less, or pass zero_infinity=True"
+    is_rare = evidence.elements.float().mean() <= 0.5
+    return Cause(text, hint if is_rare else _LENGTHS_HINT, remedy=Remedy.ZERO_INFINITY if is_rare else None)
 
 
 def degenerate_matrix(evidence: Evidence) -> Cause | None:
     if not evidence.call.operator.is_decomposition:
         return None
-    text = "degenerate decomposition: the matrix is singular, or not positive definite"
-    return Cause(text, "add a small multiple of the identity, as in a + 1e-6 * torch.eye(n), or use float64")
+    return unfit_matrix(evidence.call.operands[0], evidence.called)
 
 
 def uninitialised_memory(evidence: Evidence) -> Cause | None:
@@ -228,25 +277,33 @@ def overflow(evidence: Evidence) -> Cause | None:
     if not has_inf and needed is not None and largest * largest < limit:
         text = f"{dtype_name(dtype)} is too coarse in {count(evidence.elements)}: float64 would do"
         return Cause(text, "run this step in a wider dtype, or rescale its input")
-    if needed is None and not (has_inf and (largest > 1 or evidence.op in _DIVISORS)):
+    # An infinity in float64 too may be a pole of the function, and no overflow.
+    if needed is None and not (has_inf and (largest > _LARGE or evidence.op in _FAST_GROWING)):
         return None
     text = (
         f"overflow of {dtype_name(dtype)}, whose largest value is {limit:.5g}, in {count(evidence.elements)}"
     )
     text += f": the result reaches {needed:.3g}" if needed and needed > limit else ""
     text += f", from operands as large as {largest:.3g}"
-    if dtype is torch.float16:
-        if needed is not None and needed <= torch.finfo(torch.float32).max:
-            hint = "run this step in float32 or bfloat16, or scale its input down"
-            return Cause(f"{text}; float32 would have held it", hint, Code.FLOAT16_OVERFLOW, is_overflow=True)
-        text += "; float32 would not have held it either"
+    cause = Cause(text, "normalise or clamp the values before this step", is_overflow=True)
+    if dtype is torch.float16 and needed is not None and needed <= torch.finfo(torch.float32).max:
+        hint = "run this step in float32 or bfloat16, or scale its input down"
+        cause = replace(
+            cause, text=f"{text}; float32 would have held it", hint=hint, rule=Code.FLOAT16_OVERFLOW
+        )
+    elif dtype is torch.float16:
+        cause = replace(cause, text=f"{text}; float32 would not have held it either")
     if evidence.op in _EXPONENTIALS:
-        hint = "clamp the exponent, or stay in log space with logsumexp, softplus or log_softmax"
-        return Cause(text, hint, Code.UNSTABLE_EXP, is_overflow=True)
-    if evidence.op in _DIVISORS:
-        hint = "the denominator is almost 0: keep it away, as in x / d.clamp(min=1e-6)"
-        return Cause(text, hint, Code.UNGUARDED_DIVISION, is_overflow=True)
-    return Cause(text, "normalise or clamp the values before this step", is_overflow=True)
+        hint = "stay in log space with logsumexp, softplus or log_softmax, or bound the exponent"
+        suspect = evidence.suspect(0, evidence.at(0).isfinite(), Flaw.HUGE)
+        cause = replace(cause, suspect=suspect, remedy=Remedy.CAP)
+        return cause if cause.rule else replace(cause, hint=hint, rule=Code.UNSTABLE_EXP)
+    if evidence.op in _DIVISORS and (tiny := evidence.at(_DIVISORS[evidence.op]).abs() < limit**-0.5).any():
+        hint = "the denominator is almost 0: keep it further away, without changing its sign"
+        suspect = evidence.suspect(_DIVISORS[evidence.op], tiny, Flaw.TINY)
+        return replace(cause, hint=hint, rule=cause.rule or Code.UNGUARDED_DIVISION, suspect=suspect)
+    operand = max(evidence.call.operands, key=magnitude, default=None)
+    return replace(cause, suspect=suspect_where(operand, lambda v: v.abs() >= largest / 2, Flaw.HUGE))
 
 
 def _size_in_float64(evidence: Evidence) -> float | None:
@@ -255,7 +312,7 @@ def _size_in_float64(evidence: Evidence) -> float | None:
     def widened(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             wide = torch.complex128 if value.is_complex() else torch.float64
-            return value.cpu().to(wide) if floats(value) is not None else value.cpu()
+            return value.to(wide) if floats(value) is not None else value
         if isinstance(value, torch.device):
             return torch.device("cpu")
         return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
@@ -263,7 +320,7 @@ def _size_in_float64(evidence: Evidence) -> float | None:
     outputs = evidence.call.run_again(widened) or []
     for original, wide in zip(evidence.call.outputs, map(floats, outputs), strict=False):
         if original is evidence.output and wide is not None and wide.shape == evidence.elements.shape:
-            values = wide[evidence.elements.cpu()]
+            values = wide[evidence.elements]
             return magnitude(values) if is_finite(values) else None
     return None
 

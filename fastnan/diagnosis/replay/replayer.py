@@ -78,6 +78,7 @@ class Replayer:
     ) -> None:
         self.batch = batch
         self.largest_norm = math.inf  # a gradient of a larger norm counts as huge
+        self.gives_predictions = False
         self.allows_masks = False  # a -inf among the step's predictions is no failure
         self._backward, self._caller_has_grad = backward, torch.is_grad_enabled()
         self.paths = module_paths(model, also)
@@ -137,7 +138,8 @@ class Replayer:
         try:
             with means.sandbox:
                 results = _results(means.window.call(run_step, self._step, self._model, batch))
-            if self._backward and any(result.numel() != 1 for result in results):
+            self.gives_predictions = any(result.numel() != 1 for result in results)
+            if self._backward and self.gives_predictions:
                 self._backward = False
                 raise _StartAgain
             if bad := _failing(results, _is_finite_or_mask if self.allows_masks else is_finite):

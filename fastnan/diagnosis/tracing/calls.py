@@ -105,12 +105,12 @@ class CallObserver:
 
 
 class CallCatcher(CallObserver):
-    """Keeps copies of a few calls, which an earlier replay picked out."""
+    """Keeps copies of a few calls, which an earlier replay picked out, on the CPU."""
 
-    def __init__(self, numbers: Container[int | None]) -> None:
+    def __init__(self, numbers: Container[int]) -> None:
         super().__init__(())
         self._numbers = numbers
-        self.calls: dict[int | None, Call] = {}
+        self.calls: dict[int, Call] = {}
 
     def wants(self, number: int) -> bool:
         return number in self._numbers
@@ -120,13 +120,16 @@ class CallCatcher(CallObserver):
         kept.outputs = list(map(_copy, call.outputs))
         self.calls[call.number] = kept
 
+    raised = ran
+
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return [_mapped(change, item) for item in value] if isinstance(value, list | tuple) else change(value)
 
 
 def _copy(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) and dense(value) is not None else value
+    is_readable = isinstance(value, Tensor) and dense(value) is not None
+    return value.detach().to("cpu", copy=True) if is_readable else value
 
 
 def _outputs(result: Any, written: list[Tensor]) -> list[Tensor]:

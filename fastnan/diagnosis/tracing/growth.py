@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastnan.diagnosis.replay.operators import UNINITIALISED
 from fastnan.diagnosis.tracing.calls import Call, CallObserver
+from fastnan.diagnosis.tracing.lineage import Lineage
 from fastnan.diagnosis.tracing.origins import Birth, Origin, stored_tensors
 from fastnan.tensors.values import floats, magnitude
 
@@ -21,9 +22,11 @@ class GrowthTracer(CallObserver):
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
         super().__init__(paths)
         self._paths = paths
+        self.lineage = Lineage()
         self._leaps = WeakIdKeyDictionary()  # by storage
 
     def start(self, batch: Any) -> None:
+        self.lineage.start(batch, self._paths)
         for stored in stored_tensors(batch, self._paths):
             self._leaps.setdefault(
                 stored.values.untyped_storage(), (magnitude(stored.values), Origin(stored))
@@ -33,7 +36,12 @@ class GrowthTracer(CallObserver):
         """Return the origin of the largest of these tensors."""
         return self._leap_of(max(tensors, key=magnitude))[1]
 
+    def leap_of(self, tensors: Iterable[Tensor]) -> float:
+        """Return the factor by which that origin enlarged its operands."""
+        return self._leap_of(max(tensors, key=magnitude))[0]
+
     def ran(self, call: Call) -> None:
+        self.lineage.record(call)
         if call.operator.is_view or call.operator.name in UNINITIALISED:
             return
         size, inherited = 1.0, _NO_LEAP

@@ -1,6 +1,6 @@
 """Where a value began, and whether it was meant."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal
@@ -38,6 +38,7 @@ class Stored:
     name: str = ""
     path: Path = ()  # within the batch
     module: nn.Module | None = None
+    slot: str = ""  # its name within that module
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,12 @@ class Origin:
         return self.role, -1 if self.start.holder == "batch" else 0
 
 
-def stored_tensors(batch: Any, paths: Mapping[nn.Module, str]) -> Iterator[Stored]:
-    """Yield the floating-point tensors of the batch and the model."""
+def stored_tensors(
+    batch: Any, paths: Mapping[nn.Module, str], values_of: Callable[[Tensor], Tensor | None] = floats
+) -> Iterator[Stored]:
+    """Yield the tensors of the batch and the model: by default, the floating-point ones."""
     for path, tensor in tensors_with_paths(batch):
-        if (values := floats(tensor)) is not None:
+        if (values := values_of(tensor)) is not None:
             yield Stored("batch", values, spell("batch", path), path)
     for module, prefix in paths.items():
         tables: dict[Literal["parameter", "buffer", "attribute"], dict[str, Any]] = {
@@ -91,9 +94,9 @@ def stored_tensors(batch: Any, paths: Mapping[nn.Module, str]) -> Iterator[Store
         for holder, table in tables.items():
             for name, value in table.items():
                 for path, tensor in _small_tree(value):
-                    if (values := floats(tensor)) is not None:
+                    if (values := values_of(tensor)) is not None:
                         full_name = spell(f"{prefix}.{name}" if prefix else name, path)
-                        yield Stored(holder, values, full_name, module=module)
+                        yield Stored(holder, values, full_name, module=module, slot=name)
 
 
 def _small_tree(value: Any) -> Iterator[tuple[Path, Tensor]]:

@@ -11,11 +11,15 @@ from torch import Tensor, nn
 from fastnan.diagnosis.replay.operators import FILLS, MOVES, SELECTIONS, UNINITIALISED
 from fastnan.diagnosis.tracing.calls import Call, CallObserver
 from fastnan.diagnosis.tracing.influence import Influence, cleaned
+from fastnan.diagnosis.tracing.lineage import Lineage
 from fastnan.diagnosis.tracing.origins import Birth, Origin, Role, Stored, newborn, stored_tensors
 from fastnan.diagnosis.tracing.shadow import Parts, Shadow, add_part
 from fastnan.diagnosis.tracing.sites import Site
+from fastnan.diagnosis.tracing.source import Line
 from fastnan.tensors.values import Kind, by_kind, floats, is_finite, non_finite, only_minus_inf
 
+# By the line and operation that made a non-finite value: the last call that made a finite one of it.
+Hiders = dict[tuple[Line | None, str], Site]
 _TO_PYTHON = "local_scalar_dense"
 
 
@@ -25,13 +29,18 @@ class Tracer(CallObserver):
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
         super().__init__(paths)
         self._paths = paths
+        self.lineage = Lineage()
         self._shadow = Shadow()
         self._hardened: dict[Origin, Origin] = {}
         self._left_torch: dict[bool, Origin] = {}  # the last NaN (True) and infinity that Python was given
+        self.hiders: Hiders = {}
+        self.raiser: int | None = None  # the number of the last call that raised
+        self.latest: Origin | None = None  # of the last faulty value that a call returned
         self.refused: tuple[Site, Origin] | None = None  # the last call that raised because of such a value
         self.tested: tuple[Site, Origin] | None = None  # the last call that compared or decomposed one
 
     def start(self, batch: Any) -> None:
+        self.lineage.start(batch, self._paths)
         for stored in stored_tensors(batch, self._paths):
             if not is_finite(stored.values) and not self._shadow.origins(stored.values):
                 self._adopt(stored, stored.values)
@@ -40,7 +49,12 @@ class Tracer(CallObserver):
         """Return the origin most to blame for these tensors' non-finite elements."""
         return min((origin for t in tensors for origin in self._read(t, t)), key=Origin.rank, default=None)
 
+    def holds_a_mask(self, tensors: Iterable[Tensor]) -> bool:
+        """Tell whether any of these tensors' infinities were meant."""
+        return any(origin.role is Role.MASK for t in tensors for origin in self._read(t, t))
+
     def ran(self, call: Call) -> None:
+        self.lineage.record(call)
         name = call.operator.name
         if name == _TO_PYTHON or (name == "detach" and _converts_to_python(call.site)):
             self._note_exit(call)
@@ -59,8 +73,12 @@ class Tracer(CallObserver):
                 self._shadow.ignore(values)
         if spoiled := [index for index, output in enumerate(call.outputs) if self._is_spoiled(output)]:
             self._hand_on(call, spoiled)
+        elif not (is_test or call.site.backward or name.endswith("_like") or name.startswith("new_")):
+            self._note_hiding(call)
 
     def raised(self, call: Call) -> None:
+        self.lineage.record(call)
+        self.raiser = call.number
         origin = self._origin_of_operands(call)
         if origin and (call.run_again(cleaned) is not None or call.operator.is_decomposition):
             self.refused = call.site, origin
@@ -122,6 +140,8 @@ class Tracer(CallObserver):
             for kind, elements in () if new is None else _by_cause(values, new):
                 add_part(parts, self._returning(call, kind) or newborn(call, index, kind, elements), elements)
             self._shadow.write(values, parts)
+            if (first := min(parts, key=Origin.rank)).role is Role.FAULT:
+                self.latest = first
 
     def _heirs(self, origin: Origin, call: Call, index: int, values: Tensor, elements: Tensor) -> Parts:
         """Decide whether the elements that an origin spoiled are still its doing, or this call's."""
@@ -142,6 +162,14 @@ class Tracer(CallObserver):
                 birth = Birth(call.number, operator.name, call.site, index, share, origin)
                 parts[Origin(birth, Role.FAULT if kind == "nan" or mixes else Role.LEAK)] = share
         return parts
+
+    def _note_hiding(self, call: Call) -> None:
+        for tensor in call.operands:
+            memory = call.overwritten.get(id(tensor), tensor)
+            if (place := floats(memory)) is not None and self._shadow.origins(place):
+                for origin in self._read(tensor, memory):
+                    if isinstance(origin.start, Birth):
+                        self.hiders[origin.start.site.line, origin.start.site.op] = call.site
 
     def _note_exit(self, call: Call) -> None:
         tensor = call.operands[0]

@@ -1,6 +1,9 @@
 """Find the source line and the module behind each operator, those of the backward pass included."""
 
+import ast
 import inspect
+import os
+import re
 from bisect import bisect_right
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
@@ -12,6 +15,7 @@ from torch import nn
 
 from fastnan.diagnosis.replay.replayer import run_step
 from fastnan.diagnosis.tracing.source import Line, Owner, owner, text_of
+from fastnan.diagnosis.tracing.syntax import name_of, operation_at
 from fastnan.tensors.torch_internals import (
     BACKWARD_CODE,
     MODULE_CALL_CODE,
@@ -24,6 +28,9 @@ from fastnan.tensors.torch_internals import (
 
 _CHECKPOINT = torch.utils.checkpoint.__file__
 _FUNCTIONAL_FILES = (nn.functional.__file__, torch.functional.__file__)
+_DISTRIBUTIONS = os.path.join(os.path.dirname(torch.distributions.__file__), "")
+_FASTAI_LOSSES = re.compile(r"fastai.(losses|metrics|layers)\.py$")
+_NAMESPACES = (torch, torch.linalg, torch.special, nn.functional)
 # What users call the operators that torch runs for them.
 _SPOKEN_NAMES = {
     "addmm": "linear",
@@ -36,6 +43,11 @@ _SPOKEN_NAMES = {
     "linalg_inv_ex": "inverse",
     "linalg_cholesky_ex": "cholesky",
     "linalg_solve_ex": "solve",
+    "weight_norm_interface": "weight_norm",
+    "inv": "inverse",
+    "inv_ex": "inverse",
+    "cholesky_ex": "cholesky",
+    "vector_norm": "norm",
 }
 
 
@@ -49,16 +61,37 @@ class Site:
     backward: bool = False
     forward_call: int | None = None  # the number of the call that is being differentiated
     backward_line: Line | None = None  # in a custom Function's own `backward`
+    is_wrapped: bool = False  # the innermost line called a layer or a function of torch's, which ran it
 
     @property
     def line(self) -> Line | None:
         """The line to blame."""
         return self.lines[0] if self.lines else None
 
+    @property
+    def own_line(self) -> Line | None:
+        """The nearest line that is the user's own, and no library's."""
+        return next((line for line in self.lines if owner(line.file) is Owner.USER), None)
+
+    def is_within(self, other: "Site") -> bool:
+        """Tell whether both ran inside the same call of the user's."""
+        if line := self.own_line:
+            return line.is_same_instruction(other.own_line)
+        return other.own_line is None and (self.op, self.module) == (other.op, other.module)
+
     def says(self, *words: str) -> bool:
         """Tell whether that line's text holds any of the words."""
         text = (text_of(self.lines[0]) or "") if self.lines else ""
         return any(word in text for word in words)
+
+
+def as_called(site: Site) -> Site:
+    """Rename an operator that torch ran as part of another, as it runs `where` for `logdet`."""
+    is_plain = not site.is_wrapped and (not site.backward or site.forward_call is not None)
+    operation = operation_at(site.line) if site.line and is_plain else None
+    name = name_of(operation) if isinstance(operation, ast.Call) else ""
+    is_torchs = name != "from_numpy" and any(callable(getattr(space, name, None)) for space in _NAMESPACES)
+    return replace(site, op=_SPOKEN_NAMES.get(name, name)) if is_torchs else site
 
 
 @dataclass
@@ -68,6 +101,7 @@ class _Stack:
     lines: list[Line] = field(default_factory=list)
     modules: list[nn.Module] = field(default_factory=list)
     function: str | None = None  # the function of torch.nn.functional that the innermost line called
+    is_wrapped: bool = False
     # How many of the lines and modules are in or below each function, and below the innermost checkpoint.
     depths: dict[CodeType | str | None, tuple[int, int]] = field(default_factory=dict)
 
@@ -96,14 +130,13 @@ class SiteFinder:
         """Find the site of the operator that is about to run."""
         stack, node = self._read_stack(), running_node()
         op = stack.function or _SPOKEN_NAMES.get(op, op.removeprefix("linalg_"))
-        site = Site(op, tuple(stack.lines), next(iter(stack.modules), None))
+        site = Site(op, tuple(stack.lines), next(iter(stack.modules), None), is_wrapped=stack.is_wrapped)
         if node is not None:
             maker, makers_stack = self._maker_of(node)
             if _CHECKPOINT in stack.depths:  # the forward pass, run again
                 caller = makers_stack.outside(_CHECKPOINT, maker)
-                site = Site(
-                    op, site.lines + caller.lines, caller.module if site.module is None else site.module
-                )
+                module = caller.module if site.module is None else site.module
+                site = replace(site, lines=site.lines + caller.lines, module=module)
             elif is_custom_function(node):
                 # Its node is first seen from inside its `forward`, but was made by `apply`.
                 caller = makers_stack.outside(forward_code(node), maker)
@@ -130,14 +163,21 @@ class SiteFinder:
         while frame and (code := frame.f_code) is not run_step.__code__ and code is not BACKWARD_CODE:
             file = code.co_filename
             if owner(file) is not Owner.FRAMEWORK:
-                stack.lines.append(Line(file, frame.f_lineno))
+                stack.lines.append(Line(file, frame.f_lineno, code, frame.f_lasti))
                 stack.mark(code)
             elif code is MODULE_CALL_CODE:
+                stack.is_wrapped |= not stack.lines
                 if (module := frame.f_locals["self"]) in self._modules:
                     stack.modules.append(module)
             elif file == _CHECKPOINT:
                 stack.mark(_CHECKPOINT)
             elif file in _FUNCTIONAL_FILES and not stack.lines and not code.co_name.startswith("_"):
-                stack.function = code.co_name
+                stack.function, stack.is_wrapped = code.co_name, True
+            elif _FASTAI_LOSSES.search(file):
+                stack.is_wrapped |= not stack.lines
+            elif file.startswith(_DISTRIBUTIONS) and not stack.lines and "self" in frame.f_locals:
+                name = type(frame.f_locals["self"]).__name__
+                stack.function = name if code.co_name == "__init__" else f"{name}.{code.co_name}"
+                stack.is_wrapped = True
             frame = frame.f_back
         return stack

@@ -5,10 +5,11 @@ import os
 import re
 import sys
 import sysconfig
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from types import CodeType
 
 from fastnan.diagnosis.record import Mention
 
@@ -26,11 +27,18 @@ class Owner(Enum):
     USER = auto()
 
 
-class Line(NamedTuple):
-    """A line of source."""
+@dataclass(frozen=True, slots=True)
+class Line:
+    """A line of source, and the instruction that was running on it."""
 
     file: str
     number: int
+    code: CodeType | None = field(default=None, compare=False, repr=False)
+    offset: int = field(default=0, compare=False, repr=False)
+
+    def is_same_instruction(self, other: "Line | None") -> bool:
+        """Tell whether both stand for the same operation on the same line."""
+        return other is not None and (self.code, self.offset) == (other.code, other.offset)
 
 
 def _framework_folders() -> tuple[str, ...]:
@@ -65,7 +73,7 @@ def cell_name(file: str) -> str | None:
 
 def text_of(line: Line) -> str | None:
     """Return a line's text, if its source can be found."""
-    return linecache.getline(*line).strip() or None
+    return linecache.getline(line.file, line.number).strip() or None
 
 
 def context_of(line: Line) -> tuple[int | None, tuple[str, ...]]:
@@ -73,6 +81,11 @@ def context_of(line: Line) -> tuple[int | None, tuple[str, ...]]:
     first = max(1, line.number - _CONTEXT_LINES)
     lines = linecache.getlines(line.file)[first - 1 : line.number + _CONTEXT_LINES]
     return first if lines else None, tuple(text.rstrip() for text in lines)
+
+
+def location_of(line: Line) -> str:
+    """Return the file and line in short, such as "model.py:27"."""
+    return mention("", line).location
 
 
 def mention(label: str, line: Line) -> Mention:

@@ -5,8 +5,22 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
+from typing import cast
+
+from fastnan.diagnosis.tracing.source import Line
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Operation = ast.Call | ast.BinOp | ast.AugAssign | ast.Compare | ast.Subscript | ast.UnaryOp
+Position = tuple[int, int, int, int]  # the first and last line, then the first and last column
+
+_SYMBOLS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
+_SYNONYMS = {
+    "divide": "div",
+    "true_divide": "div",
+    "multiply": "mul",
+    **{f"arc{name}": f"a{name}" for name in ("cos", "sin", "cosh", "tanh", "tan2")},
+}
 
 
 def source_of(file: str) -> str:
@@ -55,3 +69,47 @@ def failed_test(file: str, line: int) -> list[ast.expr]:
     names = (node.id for node in ast.walk(test) if isinstance(node, ast.Name))
     latest = ([found for found in bindings(scope, name) if found.lineno < line][-1:] for name in names)
     return [test, *(assignment.value for found in latest for assignment in found)]
+
+
+def position_of(line: Line) -> Position | None:
+    """Return the span of source that a frame was evaluating."""
+    found = (
+        None if line.code is None else next(islice(line.code.co_positions(), line.offset // 2, None), None)
+    )
+    return None if found is None or None in found else cast(Position, found)
+
+
+def operation_at(line: Line) -> Operation | None:
+    """Return the call or arithmetic that a frame was evaluating, if its source can be found."""
+    tree, position = parse(source_of(line.file)), position_of(line)
+    if tree is None or position is None:
+        return None
+    first, last, start, end = position
+    ending = [
+        node
+        for node in around(tree, last)
+        if isinstance(node, Operation) and (node.end_lineno, node.end_col_offset) == (last, end)
+    ]
+    # A method call that is spread over several lines is said to start at the method's name.
+    exact = (node for node in ending if (node.lineno, node.col_offset) == (first, start))
+    return next(exact, None) or next(
+        (n for n in reversed(ending) if isinstance(n, ast.Call) and n.lineno < first), None
+    )
+
+
+def name_of(operation: Operation) -> str:
+    """Name an operation as torch would: `a / b`, `a.div_(b)` and `torch.divide(a, b)` are all "div"."""
+    if isinstance(operation, ast.Call):
+        callee = operation.func
+        name = (callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")).rstrip("_")
+        return _SYNONYMS.get(name, name)
+    return _SYMBOLS.get(type(getattr(operation, "op", None)), "")
+
+
+def text_at(line: Line) -> str | None:
+    """Return the text of the operation that a frame was evaluating, on one line."""
+    operation = operation_at(line)
+    if operation is None:
+        return None
+    is_short = operation.lineno == operation.end_lineno
+    return ast.get_source_segment(source_of(line.file), operation) if is_short else ast.unparse(operation)

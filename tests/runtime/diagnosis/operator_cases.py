@@ -353,7 +353,7 @@ def weight_norm_of_a_zero_weight():
 @CASES.add("forward", [5], "does not know")
 def an_unknown_cause_still_gives_the_line():
     def forward(net, x):
-        return torch.special.ndtri(net.fc(x).sigmoid() * x.abs().sign())  # culprit
+        return torch.special.bessel_y0(net.fc(x).abs())  # culprit
 
     return Net(forward), data(zero=[5])
 

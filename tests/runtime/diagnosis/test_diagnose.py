@@ -201,14 +201,14 @@ def own_error(model, batch):
 UNRELATED = {
     "shapes": (shape_error, RuntimeError),
     "own": (own_error, KeyError),
-    "bce": (lambda m, b: F.binary_cross_entropy(m(b[0]) + 9, b[0].sigmoid()), RuntimeError),
-    "scale": (lambda m, b: Normal(b[1].nan_to_num(), -m(b[0]).abs(), validate_args=True), ValueError),
-    "singular": (lambda m, b: torch.linalg.cholesky(0 * m.weight), torch.linalg.LinAlgError),
+    "bce": (lambda m, b: F.binary_cross_entropy(m(b[0]).sigmoid(), b[1][:2]), ValueError),
+    "scale": (lambda m, b: Normal(b[0], 1, validate_args=True).log_prob(b[1][:2]), ValueError),
+    "index": (lambda m, b: b[1].index_select(0, torch.tensor([8])), IndexError),
 }
 
 
 @pytest.mark.parametrize("name", UNRELATED)
-def test_an_error_that_no_nan_caused_propagates(name):
+def test_an_error_that_no_value_caused_propagates(name):
     step, error = UNRELATED[name]
     x, y = data()
     y[3] = NAN
@@ -242,12 +242,13 @@ def test_bad_arguments(model, step, message):
         diagnose(model, step, data())
 
 
-def test_diverged_weights_are_named():
+def test_huge_weights_are_named():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     for weight in model.parameters():
         weight.data *= 1e15
     found = diagnose(model, mse_step, data())
-    assert "weights have diverged" in found.cause and "learning rate" in found.hint
+    assert "weight reaches" in found.cause and "learning rate" in found.hint
+    assert "diverged" not in str(found)  # one batch cannot show that
     assert found.rows == ()
 
 

@@ -72,3 +72,4 @@ def test_one_rank_replays_alone(tmp_path):
 
 if __name__ == "__main__":
     run_rank(int(sys.argv[2]), sys.argv[1])
+    os._exit(0)  # gloo's threads can abort the interpreter's own shutdown

@@ -1,0 +1,83 @@
+"""Why torch refused a value that is finite."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastnan.diagnosis.causes.domains import POSITIVE, PROBABILITY, Domain
+from fastnan.diagnosis.causes.evidence import Cause, Flaw, Remedy, Suspect, count, numbers
+from fastnan.diagnosis.causes.matrices import unfit_matrix
+from fastnan.diagnosis.tracing.calls import Call
+
+_LOGITS_HINT = "if these are logits, use binary_cross_entropy_with_logits; otherwise apply a sigmoid"
+TARGET_HINT = "make the targets 0 or 1, or probabilities: divide a mask of 255 by 255, and map -1 to 0"
+# By operator: each argument that the kernel checks, its domain, and the hint if it is far outside.
+_CHECKED: dict[str, tuple[tuple[str, str, Domain, str | None], ...]] = {
+    "binary_cross_entropy": (
+        ("self", "input", PROBABILITY, _LOGITS_HINT),
+        ("target", "target", PROBABILITY, TARGET_HINT),
+    ),
+    "bernoulli": (("p", "probability", PROBABILITY, None), ("self", "probability", PROBABILITY, None)),
+    "multinomial": (
+        ("self", "weight", POSITIVE, "pass probabilities: softmax of logits, or exp of their logs"),
+    ),
+    "normal": (("std", "std", POSITIVE, None),),
+    "poisson": (("self", "rate", POSITIVE, None),),
+}
+
+
+def by_kernel(call: Call) -> Cause | None:
+    """Explain a call that raised over its operands."""
+    if call.operator.is_decomposition and call.operands:
+        return unfit_matrix(call.operands[0], call.site.op)
+    for name, noun, domain, hint in _CHECKED.get(call.operator.name, ()):
+        operand = call.argument(name)
+        if isinstance(operand, Tensor) and (outside := domain.excess(numbers(operand)) > 0).any():
+            return replace(_out_of(domain, operand, outside, f"its {noun}"), misuse=hint)
+    if call.operator.name == "multinomial" and (empty := call.operands[0].sum(-1, keepdim=True) == 0).any():
+        suspect = Suspect(call.operands[0], empty.expand_as(call.operands[0]), Flaw.AT_EDGE, POSITIVE)
+        text = f"there was nothing to draw: every weight was 0 in {int(empty.sum())} of {empty.numel()} rows"
+        return Cause(text, "leave one choice open in every row", suspect=suspect)
+    return None
+
+
+def by_constraint(value: Tensor, broken: Tensor, constraint: Any, subject: str, called: str) -> Cause:
+    """Explain a value that broke a constraint of `torch.distributions` in the marked elements."""
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    kind = type(constraint).__name__.strip("_")
+    if kind.startswith("Positive") and (cause := unfit_matrix(value, "Normal")):
+        return cause
+    values = numbers(value)
+    low, high = _bound(constraint, "lower_bound", -math.inf), _bound(constraint, "upper_bound", math.inf)
+    domain = POSITIVE if kind == "Simplex" else Domain(low, high)
+    excess = domain.excess(values)
+    is_closed = kind.startswith(("Integer", "Simplex"))
+    if (outside := broken & ((excess > 0) if is_closed else (excess >= 0))).any():
+        return _out_of(domain, value, outside, subject)
+    needs = {"Simplex": "must sum to 1", "Boolean": "must be 0 or 1"}.get(kind, f"must satisfy {constraint}")
+    needs = "must be a whole number" if kind.startswith("Integer") and values[broken].frac().any() else needs
+    text = f"{subject} {needs}, and did not in {count(broken)}, which include {values[broken][0]:.6g}"
+    hint = f"give {called} only values that it allows, or use a distribution that allows these"
+    return Cause(text, hint, suspect=Suspect(value, broken, Flaw.OTHER))
+
+
+def _bound(constraint: Any, name: str, default: float) -> float:
+    bounds = torch.as_tensor(getattr(constraint, name, default)).unique()
+    return float(bounds) if len(bounds) == 1 else default
+
+
+def _out_of(domain: Domain, operand: Tensor, elements: Tensor, subject: str) -> Cause:
+    values = numbers(operand)
+    excess = domain.excess(values)
+    worst = values[elements][excess[elements].argmax()]
+    if (outside := elements & (excess > 0)).any():
+        text = f"{subject} must be {domain}, but reached {worst:.8g}, and was outside in {count(outside)}"
+        suspect = Suspect(operand, outside, Flaw.OUTSIDE, domain)
+    else:
+        text = f"{subject} must be {domain}, but was exactly {worst:g} in {count(elements)}"
+        suspect = Suspect(operand, elements, Flaw.AT_EDGE, domain)
+    return Cause(text, f"keep {subject} {domain}, with a margin", suspect=suspect, remedy=Remedy.MARGIN)

@@ -1,0 +1,254 @@
+"""Follow a flawed operand back through the calls that only handed its flaw on."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+
+from fastnan.diagnosis.causes.domains import rounding_of
+from fastnan.diagnosis.causes.evidence import Flaw, Suspect, numbers
+from fastnan.diagnosis.replay.operators import FILLS, MOVES, SELECTIONS, SOFTMAXES, names
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.dependence import dependence
+from fastnan.diagnosis.tracing.excerpt import Excerpt
+from fastnan.diagnosis.tracing.lineage import Node
+from fastnan.diagnosis.tracing.origins import Stored
+from fastnan.tensors.values import magnitude
+
+_COPIES = (MOVES | SELECTIONS) - names("log_softmax logsumexp logcumsumexp")
+_PRODUCTS = names("addmm mm bmm baddbmm addmv mv dot convolution")
+_NORM = re.compile("(batch|layer|group)_norm")
+_SUMS = names("add sub rsub sum mean cumsum")
+_SPREADS = names("std var std_mean var_mean")
+_CUTS = names(
+    "relu clamp clamp_min clamp_max hardtanh threshold maximum minimum hardsigmoid round floor trunc"
+)
+_SATURATING = SOFTMAXES | names("exp exp2 softplus sigmoid tanh erf elu log_sigmoid_forward")
+# What is out of range after one of these was so before it, if the operand shows that.
+_KEEP_SIGN = names("""
+    mul div add sum mean cumsum tanh relu leaky_relu elu gelu silu native_dropout clamp clamp_min clamp_max
+    avg_pool2d avg_pool3d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
+""")
+# A huge value is inherited from an operand that is at least this share of it, and is no ordinary number.
+_HUGE_SHARE, _LEAST_HUGE = 0.03, 10
+_CANCELLED = 1e-3
+
+
+class How(Enum):
+    """How a flaw came about."""
+
+    STORED = auto()  # it was there before the step
+    LAYER = auto()  # the output of a layer with weights, which may be anything
+    DIFFERENCE = auto()
+    CONSTANT = auto()  # the spread of equal values
+    SATURATED = auto()  # an underflow, or a rounding to 1
+    LOST_EPS = auto()
+    CUT = auto()
+    RANDOM = auto()
+    TEST = auto()  # a comparison that was false
+    WRITTEN = auto()  # the program spelled the value out
+    COMPUTED = auto()
+
+
+@dataclass(frozen=True)
+class Link:
+    """A flawed tensor, and the call that made it."""
+
+    suspect: Suspect
+    maker: Node | Stored | None
+    is_learned: bool
+
+
+@dataclass(frozen=True)
+class Root:
+    """Where a flaw began."""
+
+    how: How
+    trail: list[Link]  # from the failing operation back to here
+    elements: Tensor  # marked in the stored tensor, or in the call's output
+    given: list[Tensor] = field(default_factory=list)  # what the call computed those elements from
+    eps: float = 0.0  # the constant that was lost
+
+    @property
+    def last(self) -> Link:
+        """The tensor in which the flaw first shows."""
+        return self.trail[-1]
+
+    @property
+    def stored(self) -> Stored | None:
+        """The tensor of the batch or the model that it began in."""
+        return self.last.maker if isinstance(self.last.maker, Stored) else None
+
+    @property
+    def node(self) -> Node | None:
+        """The call that it began in."""
+        return self.last.maker if isinstance(self.last.maker, Node) else None
+
+    @property
+    def largest_given(self) -> float:
+        """The size of the largest of that call's operands."""
+        return max((float(values.abs().max()) for values in self.given if values.numel()), default=0.0)
+
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether training may move the value anywhere, so its distance from the edge means nothing."""
+        return self.how is How.LAYER or (self.stored is not None and self.stored.holder == "parameter")
+
+    def is_rounding(self) -> bool:
+        """Tell whether the operand is past its edge by no more than the arithmetic's rounding."""
+        if self.is_unbounded:
+            return False
+        first = self.trail[0].suspect
+        error = max(rounding_of(link.suspect.tensor.dtype) for link in self.trail)
+        edges = (abs(edge) for edge in first.domain if abs(edge) < torch.inf)
+        # A sum's error goes with the size of its terms. Others go by the edge, or by their neighbours.
+        terms = self.largest_given if self.how is How.DIFFERENCE else 0.0
+        neighbours = min(float(numbers(first.tensor).nan_to_num(0.0, 0.0, 0.0).abs().max()), 1.0)
+        return float(first.domain.excess(first.values).max()) <= error * max(terms, neighbours, *edges)
+
+
+def find_root(suspect: Suspect, excerpt: Excerpt) -> Root:
+    """Walk back from an operand for as long as some operand of each call has the same flaw."""
+    trail: list[Link] = []
+    needs_all = False
+    while True:
+        source = excerpt.source_of(suspect.tensor)
+        found = source.writer_of(suspect.elements) if source else None
+        trail.append(Link(suspect, found[0].maker if found else None, bool(source and source.is_learned)))
+        if found is None or isinstance(node := found[0].maker, Stored):
+            return Root(How.STORED, trail, found[1] if found else suspect.elements)
+        call, elements = excerpt.call_of(node), found[1]
+        if call is None or call.site.backward or call.operator.is_random or not elements.numel():
+            return Root(How.RANDOM if node.operator.is_random else How.COMPUTED, trail, elements)
+        operands = [
+            (tensor, marks)
+            for tensor, marks in dependence(call, found[0].output, elements)
+            if not _is_spelled_out(tensor, call, excerpt)
+        ]
+        eps = _lost_eps(call, suspect)
+        heir = None if eps else _best_heir(call, operands, suspect, needs_all)
+        if heir is None:
+            given = [numbers(tensor)[marks] for tensor, marks in operands]
+            how = How.LOST_EPS if eps else _how(call, node, suspect, given)
+            return Root(how, trail, elements, given, eps)
+        # A sum is 0 only through all of its terms, so a reason for some of them is not the reason.
+        needs_all |= suspect.flaw is Flaw.AT_EDGE and not (call.operator.is_pointwise or _is_copy(call))
+        suspect = heir
+
+
+def _is_spelled_out(tensor: Tensor, call: Call, excerpt: Excerpt) -> bool:
+    """Recognise the 0 of `x[mask] = 0`, which torch has wrapped in a tensor."""
+    source = excerpt.source_of(tensor)
+    makers = [write.maker for write in source.latest()] if source else []
+    is_constant = all(isinstance(maker, Node) and maker.operator.name in FILLS for maker in makers)
+    return not tensor.ndim and is_constant and _is_copy(call)
+
+
+def _is_copy(call: Call) -> bool:
+    name = call.operator.name
+    return name in _COPIES or (
+        name in ("sum", "mean") and call.operands[0].numel() == call.outputs[0].numel()
+    )
+
+
+def _best_heir(
+    call: Call, operands: list[tuple[Tensor, Tensor]], suspect: Suspect, needs_all: bool
+) -> Suspect | None:
+    """Choose the operand whose own flaw best accounts for the suspect's."""
+    ranked = []
+    for tensor, marks in operands:
+        flaw, flawed = _inherited(call, tensor, marks, suspect)
+        if flawed is None or not (elements := marks & flawed).any():
+            continue
+        coverage = float(flawed[marks].float().mean())
+        if coverage == 1 or not needs_all:
+            heir = replace(suspect, tensor=tensor, elements=elements, flaw=flaw)
+            # Of two operands that are both flawed here, the one that is sound elsewhere is the odd one.
+            rank = (coverage, -float(flawed.float().mean()))
+            ranked.append(
+                ((flaw is Flaw.TINY, magnitude(heir.values)) if suspect.flaw is Flaw.HUGE else rank, heir)
+            )
+    return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+
+def _inherited(call: Call, operand: Tensor, marks: Tensor, suspect: Suspect) -> tuple[Flaw, Tensor | None]:
+    """Mark the elements of an operand whose flaw, if the call reads them, it hands on."""
+    name, flaw, values, found = call.operator.name, suspect.flaw, numbers(operand), suspect.values
+    if flaw is Flaw.HUGE:
+        size = magnitude(found)
+        if name == "div" and operand is call.args[1] and (tiny := values.square() * size < 1)[marks].any():
+            return Flaw.TINY, tiny
+        return flaw, values.abs() >= max(_HUGE_SHARE * size, _LEAST_HUGE)
+    if flaw is Flaw.OUTSIDE:
+        is_cancelled = name in _SUMS and magnitude(found) < _CANCELLED * magnitude(values[marks])
+        keeps = _is_copy(call) or (name in _KEEP_SIGN and not is_cancelled and not _adds_tensors(call))
+        return flaw, suspect.domain.excess(values) > 0 if keeps else None
+    if flaw is not Flaw.AT_EDGE or call.outputs[0].dtype is torch.bool:
+        return flaw, marks if flaw is not Flaw.AT_EDGE and _is_copy(call) else None
+    if not (_is_copy(call) or call.operator.is_pointwise):  # a sum or product of nothing but zeros
+        is_factor = operand.ndim > 1 or name == "dot" if name in _PRODUCTS else operand is call.operands[0]
+        return flaw, values == 0 if is_factor and not found.any() and not values[marks].any() else None
+    constants = [abs(value) for value in call.args[:2] if isinstance(value, int | float) and value]
+    if name in _SUMS and not _is_copy(call) and (constants or found.any()):  # as in 1 - p
+        return flaw, values.abs() == constants[0] if constants and not found.any() else None
+    return flaw, torch.isin(values.abs().double(), found.abs().unique().double())
+
+
+def _adds_tensors(call: Call) -> bool:
+    return call.operator.name == "add" and sum(tensor.numel() > 1 for tensor in call.operands) > 1
+
+
+def _lost_eps(call: Call, suspect: Suspect) -> float:
+    """Return a constant that was meant to keep the value off its edge, but rounds to the edge."""
+    if suspect.flaw is not Flaw.AT_EDGE or not call.operator.name.startswith(("add", "sub", "rsub", "clamp")):
+        return 0.0
+    for constant in (value for value in call.args if isinstance(value, float)):
+        rounded = torch.tensor(constant, dtype=numbers(call.outputs[0]).dtype).item()
+        is_bound = call.operator.name.startswith("clamp")
+        if (
+            rounded != constant
+            and abs(rounded) in (0, 1)
+            and (not is_bound or (suspect.values == rounded).any())
+        ):
+            return constant
+    return 0.0
+
+
+def _how(call: Call, node: Node, suspect: Suspect, given: list[Tensor]) -> How:
+    name = call.operator.name
+    if call.outputs[0].dtype is torch.bool:
+        return How.TEST
+    if not given and (name in MOVES or not call.operands or name.endswith("_like") or name == "zero"):
+        return How.WRITTEN
+    if name in _SUMS and suspect.flaw in (Flaw.AT_EDGE, Flaw.OUTSIDE):
+        return How.DIFFERENCE
+    if suspect.flaw is Flaw.TINY and name in _SATURATING:
+        return How.SATURATED
+    if suspect.flaw is Flaw.AT_EDGE:
+        if name in _SPREADS:
+            return How.CONSTANT
+        if name in _CUTS:
+            return How.CUT
+        shrinks = name in ("mul", "div", "pow", "prod", "cumprod") and not suspect.values.any()
+        if name in _SATURATING or name == "to_copy" or shrinks:
+            return How.SATURATED
+    return How.LAYER if is_layer_output(node) else How.COMPUTED
+
+
+def _near(node: Node) -> Iterator[Node | Stored]:
+    """Yield what made a call's operands, looking through autocast's casts."""
+    for maker in node.makers():
+        yield from maker.makers() if isinstance(maker, Node) and maker.operator.name == "to_copy" else [maker]
+
+
+def is_layer_output(maker: Node | Stored) -> TypeGuard[Node]:
+    """Tell whether a call multiplies by a parameter, as a linear or a norm layer does."""
+    if isinstance(maker, Stored) or not (
+        maker.operator.name in _PRODUCTS or _NORM.search(maker.operator.name)
+    ):
+        return False
+    return any(isinstance(near, Stored) and near.holder == "parameter" for near in _near(maker))

@@ -1,0 +1,211 @@
+"""Put a root into words, and tell an edge, which wants a margin, from a misuse, which a margin would hide."""
+
+from dataclasses import replace
+
+from fastnan_lint.catalogue import Code
+from torch import Tensor
+
+from fastnan.diagnosis.causes.domains import POSITIVE, PROBABILITY, UNIT
+from fastnan.diagnosis.causes.evidence import Cause, Flaw, Remedy, Suspect, count
+from fastnan.diagnosis.causes.roots import How, Root
+from fastnan.diagnosis.causes.scene import Scene
+from fastnan.diagnosis.causes.stored import since
+from fastnan.diagnosis.operands import summarise
+from fastnan.diagnosis.run import Event, Extent
+from fastnan.diagnosis.tracing.excerpt import stored_behind
+from fastnan.diagnosis.tracing.origins import Stored
+from fastnan.tensors.values import dtype_name
+
+# More elements than this share, and at least this number, are no rare edge.
+_MANY_SHARE, _MANY = 1 / 3, 8
+# A huge value is worth following only to a call that multiplied its size by this much.
+_LEAP = 10
+_SLIGHT = 5e-3
+_BOUNDING = {POSITIVE: "softplus or exp", PROBABILITY: "sigmoid", UNIT: "tanh"}
+
+
+def judged(cause: Cause, root: Root, scene: Scene, called: str) -> Cause:
+    """Add the root to a cause. For a misuse, say what is wrong, and leave no remedy to try."""
+    first = root.trail[0].suspect
+    is_rounding = first.flaw is Flaw.OUTSIDE and root.is_rounding()
+    if cause.remedy is Remedy.FINITE_MASK:  # the report shows the line that made the mask
+        return cause
+    is_weight = root.stored is not None and root.stored.holder == "parameter" and first.flaw is Flaw.OUTSIDE
+    cause = replace(
+        cause, origin=_origin(root, scene, is_rounding), spares_rows=is_weight and root.elements.ndim < 2
+    )
+    if root.how is How.LOST_EPS:
+        dtype = dtype_name(root.last.suspect.tensor.dtype)
+        hint = f"use an eps that {dtype} can hold, or compute this in a wider dtype"
+        return replace(cause, hint=hint, rule=Code.VANISHING_EPS)
+    if cause.rule is Code.UNGUARDED_LOG and (better := _log_space_twin(root)):
+        rule = Code.LOG_OF_SOFTMAX if len(root.trail) == 1 else cause.rule
+        return replace(
+            cause, hint=f"take {better} of the scores, and not the log of a probability", rule=rule
+        )
+    if cause.is_hidden or is_rounding or _is_slight(root) or first.flaw not in (Flaw.AT_EDGE, Flaw.OUTSIDE):
+        return cause
+    if first.flaw is Flaw.AT_EDGE and not _is_wrong_altogether(cause, root):
+        return cause
+    return replace(cause, hint=what_is_wrong(cause, root, scene, called), remedy=None)
+
+
+def is_widespread(suspect: Suspect) -> bool:
+    """Tell whether too many elements are flawed for it to be a rare edge."""
+    flawed = int(suspect.elements.count_nonzero())
+    return flawed >= _MANY and flawed > _MANY_SHARE * suspect.elements.numel()
+
+
+def _is_slight(root: Root) -> bool:
+    """Recognise a few elements just past 1 or -1, as from vectors that are only nearly of unit length."""
+    first = root.trail[0].suspect
+    if first.flaw is not Flaw.OUTSIDE or root.is_unbounded or is_widespread(first):
+        return False
+    return bool(((first.values.abs() - 1).abs() <= _SLIGHT).all()) and 1 in map(abs, first.domain)
+
+
+def _is_wrong_altogether(cause: Cause, root: Root) -> bool:
+    first = root.trail[0].suspect
+    if root.stored and root.stored.holder == "parameter" and root.elements.all() and not cause.is_slope:
+        return True
+    if not is_widespread(first):
+        return False
+    # Where only the slope is infinite the value is right, and a log of 0 may be multiplied by 0.
+    may_be_harmless = cause.is_slope or cause.rule is Code.UNGUARDED_LOG
+    return bool(first.elements.all()) or not may_be_harmless
+
+
+def _log_space_twin(root: Root) -> str | None:
+    name = root.node.operator.name if root.node and root.how is How.SATURATED else ""
+    if name == "softmax" and (root.last.suspect.values == 1).any():  # the log is of 1 - p
+        return None
+    return {"softmax": "log_softmax", "sigmoid": "logsigmoid"}.get(name)
+
+
+def what_is_wrong(cause: Cause, root: Root, scene: Scene, called: str) -> str:
+    """Advise on the root of a value that no margin should hide."""
+    first, stored = root.trail[0].suspect, root.stored
+    is_zero, domain = first.flaw is Flaw.AT_EDGE, first.domain
+    bounded = f"through {_BOUNDING[domain]}" if domain in _BOUNDING else f"so that it stays {domain}"
+    if stored and stored.holder == "parameter":
+        if is_zero and not first.values.any() and root.elements.all():
+            return f"initialise {stored.name} away from 0, or leave it out of this normalisation"
+        return f"nothing keeps {stored.name} {domain}: learn an unbounded parameter, and pass it {bounded}"
+    if stored and stored.holder != "batch":
+        hint = f"{stored.name} must stay {domain}: check the code that computes, loads or averages it"
+        return f"{hint}; {cause.misuse}" if cause.misuse else hint
+    if cause.misuse:
+        return cause.misuse
+    if stored:
+        hint = f"{called} cannot take these values of {stored.name}: "
+        if len(marker := root.last.suspect.values.unique()) == 1:
+            return f"{hint}correct them, or, if {marker[0]:g} marks a missing value, leave them out first"
+        return f"{hint}correct them in the data, or apply it before whatever centres or scales them"
+    if root.node is None:
+        return f"check the tensors that this line takes from elsewhere: {called} needs one that is {domain}"
+    made_by = scene.spell(root.node)
+    if root.how is How.LAYER:
+        return f"{called} needs an input that is {domain}: pass the output of {made_by} {bounded}"
+    if root.how is How.SATURATED and is_zero:
+        return f"add a floor, such as 1e-3, to {made_by}, or stay in log space"
+    if root.how is How.CUT and is_zero:
+        return f"{made_by} gives exact zeros, which {called} cannot take: use softplus, or add a floor"
+    if is_zero:
+        return f"find out why {made_by} gives these values, or leave such elements out before this line"
+    return f"{called} needs an input that is {domain}, and this is no rounding error: correct {made_by}"
+
+
+def _origin(root: Root, scene: Scene, is_rounding: bool) -> str | None:
+    suspect = root.last.suspect
+    if root.how is How.STORED:
+        return _stored_origin(root, scene)
+    if root.node is None or not suspect.elements.numel():
+        return f"{scene.spell(root.node)} left no element" if root.node else None
+    if suspect.flaw is Flaw.HUGE and float(suspect.values.abs().max()) < _LEAP * root.largest_given:
+        return None
+    if suspect.flaw is Flaw.OTHER:
+        return f"its operand was made by {scene.spell(root.node)}{_inputs_of(root, scene)}"
+    made_by, dtype = scene.spell(root.node), dtype_name(suspect.tensor.dtype)
+    if is_rounding:
+        return f"rounding in {dtype}: {made_by} {_state(suspect)}"
+    if root.how is How.LAYER and suspect.flaw is not Flaw.TINY:
+        return f"the output of {made_by}, which nothing bounds, {_state(suspect)}"
+    if root.how is How.LOST_EPS:
+        return f"the constant {root.eps:.10g} in {made_by} rounds to {round(root.eps)} in {dtype}"
+    return f"{made_by} {_deed(root, dtype)}{_inputs_of(root, scene)}"
+
+
+def _deed(root: Root, dtype: str) -> str:
+    suspect = root.last.suspect
+    if suspect.flaw is not Flaw.AT_EDGE:
+        terms = f", from operands of at most {root.largest_given:.3g}" if suspect.flaw is Flaw.HUGE else ""
+        return _state(suspect) + terms
+    edge, share = f"{suspect.values[0]:g}", count(root.elements)
+    if root.how is How.SATURATED and root.given:
+        low, high = (f"{end:.3g}" for end in (root.given[0].min(), root.given[0].max()))
+        verb = "underflowed" if edge == "0" else "rounded"
+        return f"{verb} to {edge} in {dtype}, in {share}, given {low if low == high else f'{low} to {high}'}"
+    return {
+        How.DIFFERENCE: f"cancelled to exactly {edge} in {share}",
+        How.CONSTANT: f"is 0 in {share}, where all its values are equal",
+        How.CUT: f"cut {share} off at {edge}",
+        How.RANDOM: f"drew {edge} in {share}",
+        How.TEST: f"was {'false' if edge == '0' else 'true'} in {share}",
+        How.WRITTEN: f"wrote {edge} in {share}",
+    }.get(root.how, f"gave exactly {edge} in {share}")
+
+
+def _inputs_of(root: Root, scene: Scene) -> str:
+    """Name the tensor that a call's result comes from, if it is only one."""
+    behind = stored_behind([root.node]) if root.node and root.how is not How.RANDOM else []
+    return f"; it is computed from {scene.name(behind[0])}" if len(behind) == 1 else ""
+
+
+def _state(suspect: Suspect, elements: Tensor | None = None) -> str:
+    """Say what is wrong with some elements, as in "is negative in 2 of 8 elements, down to -1"."""
+    values, elements = suspect.values, suspect.elements if elements is None else elements
+    if suspect.flaw is Flaw.OUTSIDE:
+        worst = values[suspect.domain.excess(values).argmax()]
+        if worst < 0 == suspect.domain.low:
+            return f"is negative in {count(elements)}, down to {worst:.3g}"
+        return f"reaches {worst:.8g}, and is not {suspect.domain} in {count(elements)}"
+    if suspect.flaw is Flaw.AT_EDGE:
+        rows = elements.reshape(len(elements), -1) if elements.ndim > 1 else None
+        if not values.any() and elements.numel() > 1 and elements.all():
+            return "is all zeros"
+        if not values.any() and rows is not None and rows.shape[1] > 1 and rows.any(1).equal(rows.all(1)):
+            return f"is all zeros in {int(rows.all(1).sum())} of {len(rows)} rows"
+        edges = " or ".join(f"{edge:g}" for edge in values.unique().tolist()[:2])
+        return f"is exactly {edges} in {count(elements)}"
+    if suspect.flaw is Flaw.TINY:
+        return f"is as small as {values.abs().min():.3g}"
+    return f"reaches {values[values.abs().argmax()]:.3g}"
+
+
+def _stored_origin(root: Root, scene: Scene) -> str | None:
+    suspect = root.last.suspect
+    stored = root.stored or Stored("unknown", suspect.tensor)
+    if suspect.flaw is Flaw.OTHER or not suspect.elements.numel():
+        return f"its operand comes from {scene.name(stored)}" if root.stored else None
+    text = f"{scene.name(stored)} {_state(suspect, root.elements)}"
+    if stored.holder != "batch" and (damage := summarise(stored.values).damage):
+        text += f", and also holds {damage}"
+    if (past := scene.past_of(stored)) is None or scene.run is None:
+        return text
+    event = _event_of(suspect)
+    return text + since(past, scene.run, event, _could_hold(past.start, suspect))
+
+
+def _event_of(suspect: Suspect) -> Event | None:
+    if suspect.flaw is Flaw.OUTSIDE and suspect.domain in (POSITIVE, PROBABILITY, UNIT):
+        return "negative" if suspect.domain.low == 0 > suspect.values.min() else "above 1"
+    return "grown" if suspect.flaw is Flaw.HUGE else None
+
+
+def _could_hold(start: Extent, suspect: Suspect) -> bool | None:
+    """Tell whether the tensor had the flaw at the start of the run. None if its range does not show."""
+    if suspect.flaw is Flaw.OUTSIDE:
+        return start.low < suspect.domain.low or start.high > suspect.domain.high
+    if ((suspect.values < start.low) | (suspect.values > start.high)).all():
+        return False
+    return True if start.low == start.high or suspect.flaw is Flaw.HUGE else None

@@ -1,0 +1,109 @@
+"""Go from why an operation failed to the root of it, and to advice that was tried if it can be."""
+
+from dataclasses import replace
+
+from fastnan_lint.catalogue import Code
+
+from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Flaw, Remedy
+from fastnan.diagnosis.causes.library import for_caller
+from fastnan.diagnosis.causes.roots import How, Root, find_root
+from fastnan.diagnosis.causes.scene import Scene
+from fastnan.diagnosis.causes.sizes import with_root_of_size
+from fastnan.diagnosis.causes.verdict import judged, what_is_wrong
+from fastnan.diagnosis.fixes.expression import Written, written_at
+from fastnan.diagnosis.fixes.trial import Outcome, Result, try_remedy
+from fastnan.diagnosis.replay.pauses import inspecting
+from fastnan.diagnosis.replay.replayer import Replayer
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.excerpt import stored_behind
+from fastnan.diagnosis.tracing.source import Owner, location_of, owner
+
+# The stock hints of these are about the operator's own line, which a library's caller cannot edit.
+_EDITS_THE_OPERATOR = (
+    Remedy.MARGIN,
+    Remedy.DENOMINATOR,
+    Remedy.LEAVE_OUT,
+    Remedy.CAP,
+    Remedy.AWAY_FROM_ORIGIN,
+)
+_ABOUT_THE_ROOT = (Code.LOG_OF_SOFTMAX, Code.VANISHING_EPS)
+
+
+def completed(cause: Cause, call: Call, scene: Scene, replayer: Replayer) -> Cause:
+    """Return the cause with its origin and its final hint."""
+    site = call.site
+    with inspecting():
+        root = _root_of(cause, scene)
+        # A root inside the very call that failed would only repeat the cause.
+        if (
+            root
+            and root.node
+            and root.node.site.is_within(site)
+            and root.how is not How.LOST_EPS
+            and site.own_line
+        ):
+            root = None
+        if root:
+            cause = judged(cause, root, scene, site.op)
+        node = scene.excerpt.lineage.nodes[call.number]
+        cause = with_root_of_size(cause, scene, stored_behind([node]), _is_about_size(cause, root))
+    if cause.remedy is None:
+        return cause
+    line = site.backward_line if site.backward_line and site.own_line else site.own_line
+    written = written_at(line) if line and owner(line.file) is Owner.USER else None
+    result = _tried(replayer, written, cause, call, root) if written else Result(Outcome.NOT_TRIED)
+    with inspecting():
+        if result.advice and written:
+            place = "" if written.line == site.line else f"at {location_of(written.line)}, "
+            return replace(
+                cause, hint=place + result.advice + _remark(cause, root, result.advice), is_tried=True
+            )
+        return replace(cause, hint=_suggestion(cause, call, root, scene, result.outcome))
+
+
+def _root_of(cause: Cause, scene: Scene) -> Root | None:
+    try:
+        return find_root(cause.suspect, scene.excerpt) if cause.suspect else None
+    except RuntimeError:  # no kernel on the CPU, or no memory: the line and the cause still stand
+        return None
+
+
+def _tried(replayer: Replayer, written: Written, cause: Cause, call: Call, root: Root | None) -> Result:
+    try:
+        return try_remedy(replayer, written, cause, call, root)
+    except RuntimeError:  # as above
+        return Result(Outcome.NOT_TRIED)
+
+
+def _is_about_size(cause: Cause, root: Root | None) -> bool:
+    """Tell whether large values, wherever they come from, would account for the failure."""
+    is_saturated = root is not None and root.how is How.SATURATED and root.largest_given > 1
+    return cause.is_overflow or is_saturated or cause.text == UNKNOWN.text or cause.remedy is Remedy.JITTER
+
+
+def _remark(cause: Cause, root: Root | None, advice: str) -> str:
+    """Add what a cure of this batch leaves unsaid."""
+    if cause.rule is Code.LOG_OF_SOFTMAX and "log_softmax" not in advice:
+        return f"; better still, {cause.hint}"
+    is_data = root and root.stored and root.stored.holder == "batch" and len(root.trail) == 1
+    if is_data and cause.rule is Code.UNGUARDED_LOG and not cause.is_hidden and not cause.is_slope:
+        return "; but if these values only mark missing data, leave them out"
+    return ""
+
+
+def _suggestion(cause: Cause, call: Call, root: Root | None, scene: Scene, outcome: Outcome) -> str | None:
+    """Choose the advice where no edit could be shown to work."""
+    site = call.site
+    if cause.rule in _ABOUT_THE_ROOT:
+        return cause.hint
+    is_own = site.line is not None and site.line == site.own_line and not site.is_wrapped
+    if not is_own and cause.remedy in _EDITS_THE_OPERATOR and not (cause.is_slope and cause.misuse):
+        return for_caller(cause, call, root, scene)
+    # To leave out a prediction whose scale is 0 would reward the model for making more of them.
+    is_learned = cause.remedy is Remedy.LEAVE_OUT and root is not None and root.trail[0].is_learned
+    is_at_edge = cause.suspect is not None and cause.suspect.flaw is Flaw.AT_EDGE and not cause.is_hidden
+    if root and is_at_edge and (is_learned or outcome is Outcome.HANGS_ON_THE_MARGIN):
+        return what_is_wrong(cause, root, scene, site.op)
+    if outcome is Outcome.STILL_FAILS and cause.remedy is not Remedy.CAP:
+        return f"{cause.hint}; that alone left this batch failing"
+    return cause.hint

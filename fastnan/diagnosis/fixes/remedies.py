@@ -1,0 +1,309 @@
+"""The edits that are worth trying for each kind of fault, the most natural first."""
+
+import ast
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from fastnan.diagnosis.causes.domains import (
+    POSITIVE,
+    PROBABILITY,
+    Domain,
+    clamp_into,
+    is_narrow,
+    literal,
+    margin_in,
+)
+from fastnan.diagnosis.causes.evidence import Cause, Flaw, Remedy, Suspect, numbers
+from fastnan.diagnosis.causes.roots import How, Link, Root
+from fastnan.diagnosis.causes.verdict import is_widespread
+from fastnan.diagnosis.fixes.expression import Part, Span, Written, is_pure, written_at
+from fastnan.diagnosis.fixes.listener import Seen
+from fastnan.diagnosis.replay.operators import names
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.lineage import Node
+
+# An edit is also tried with a margin this many times as wide, to see how much hangs on the margin.
+_WIDER = 100
+_ROOTS = names("sqrt pow")
+_NEVER_NEGATIVE = names("linalg_vector_norm abs std var sqrt exp softplus sigmoid relu softmax")
+_MEAN_LOSSES = names("""
+    mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
+""")
+# So many other denominators, none of them negative, show that it has no sign.
+_ENOUGH_EXAMPLES = 7
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A replacement for a stretch of source."""
+
+    span: Span
+    text: str
+    wider: str | None = None  # the same with a wider margin
+    may_move: int = 0  # how many of the operation's finite results are at fault, and so may change
+    must_not_matter: bool = False  # it is right only if the loss does not depend on the margin at all
+
+
+@dataclass(frozen=True)
+class Patient:
+    """A failing operation: as it ran, as it was written, and what it was given there."""
+
+    cause: Cause
+    call: Call
+    root: Root | None
+    written: Written
+    seen: dict[int, Seen]
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the user wrote the operator itself, and not something that is made of it."""
+        return is_direct(self.call, self.written)
+
+    def tensors(self) -> list[tuple[Part, Seen]]:
+        """List the inputs that were tensors."""
+        inputs = self.written.inputs
+        return [(self.written.part(inputs[key]), seen) for key, seen in sorted(self.seen.items())]
+
+    def operand(self, position: int) -> Part | None:
+        """Return the text of the operator's argument at a position, if that was a tensor."""
+        written = self.written
+        known = [written.inputs[key] for key in self.seen]
+        operands = [written.receiver] * (written.receiver in known) + list(written.arguments)
+        position = 1 if written.name == "div" else position  # `1 / x` runs as `reciprocal(x)`
+        node = operands[position] if position < len(operands) else None
+        return written.part(node) if node is not None and node in known else None
+
+    def method(self, name: str, position: int) -> str:
+        """Spell a method so that it writes to the tensor, if the operation does."""
+        return f"{name}_" if self.written.is_in_place and position == 0 else name
+
+
+def is_direct(call: Call, written: Written) -> bool:
+    """Tell whether an operation in the source is this very operator."""
+    name = call.operator.name.removeprefix("special_").removeprefix("linalg_").removesuffix("_ex")
+    return written.name.removesuffix("_ex") == name or (written.name, name) == ("div", "reciprocal")
+
+
+def edits_for(patient: Patient) -> Iterator[Edit]:
+    """Yield the edits to try."""
+    if patient.cause.remedy:
+        yield from _REMEDIES[patient.cause.remedy](patient)
+
+
+def _margin(patient: Patient) -> Iterator[Edit]:
+    suspect, position = patient.cause.suspect, patient.cause.suspect.position if patient.cause.suspect else 0
+    if suspect is None or not patient.is_direct or patient.call.site.is_wrapped:
+        yield from _on_an_argument(patient)
+        return
+    yield from _log_softmax(patient)
+    if (part := patient.operand(position)) is None:
+        return
+    domain, dtype, clamp = suspect.domain, suspect.tensor.dtype, patient.method("clamp", position)
+    is_root = patient.call.operator.name in _ROOTS and not _has_negative_exponent(patient.call)
+    # What is far outside, or is log(0) all over, may be changed only if nothing comes of it.
+    is_unused = patient.cause.is_hidden or (is_widespread(suspect) and not is_root)
+    if is_narrow(dtype) and domain != POSITIVE and not patient.written.is_in_place:
+        yield _clamped(part, f"float().{clamp}", suspect, domain, 1e-6, is_unused)
+    margin = _below_healthy(suspect, margin_in(domain, dtype, 1e-12 if is_root else 1e-8))
+    yield _clamped(part, clamp, suspect, domain, margin, is_unused)
+
+
+def _has_negative_exponent(call: Call) -> bool:
+    return call.operator.name == "pow" and bool((numbers(call.args[1]) < 0).any())
+
+
+def _clamped(part: Part, clamp: str, suspect: Suspect, domain: Domain, margin: float, strict: bool) -> Edit:
+    text, wider = (
+        f"{part.text}.{clamp}({clamp_into(domain, m)})" for m in (margin, min(margin * _WIDER, 0.1))
+    )
+    # Near 1, what is within rounding of the edge is as good as on it.
+    at_fault = domain.excess(numbers(suspect.tensor).float()) >= (0 if domain == POSITIVE else -2e-6)
+    return Edit(part.span, text, wider, int((at_fault | suspect.elements).sum()), strict)
+
+
+def _below_healthy(suspect: Suspect, margin: float) -> float:
+    """Lower a margin above 0 until it leaves every positive element alone, as far as the dtype allows."""
+    values = numbers(suspect.tensor)
+    if suspect.domain != POSITIVE or not (healthy := values[(values > 0) & ~suspect.elements]).numel():
+        return margin
+    least = 1e-7 if values.dtype is torch.float16 else 1e-37
+    return max(min(margin, 10.0 ** math.floor(math.log10(healthy.min()))), least)
+
+
+def _log_softmax(patient: Patient) -> Iterator[Edit]:
+    """Write `log(softmax(x))` as `log_softmax(x)`, if the softmax is at hand."""
+    root, written = patient.root, patient.written
+    node = root.node if root and len(root.trail) == 1 else None
+    softmax = written_at(node.site.line) if node and node.operator.name == "softmax" else None
+    if softmax is None or written.name != "log" or softmax.line.code is not written.line.code:
+        return
+    is_inside = written.span.start <= softmax.span.start and softmax.span.end <= written.span.end
+    callee = getattr(softmax.node, "func", None)
+    if softmax.name == "softmax" and callee and (is_inside or all(map(is_pure, softmax.inputs))):
+        end = softmax.source.span(callee).end
+        text = softmax.source.edited([(Span(end - len("softmax"), end), "log_softmax")], softmax.span)
+        assert patient.cause.suspect is not None
+        probabilities = patient.cause.suspect.tensor
+        yield Edit(
+            written.span, text, may_move=int((probabilities < torch.finfo(probabilities.dtype).tiny).sum())
+        )
+
+
+def _on_an_argument(patient: Patient) -> Iterator[Edit]:
+    """The operator is inside something that the user called, so change what that is given."""
+    root, written = patient.root, patient.written
+    if root is None or not isinstance(written.node, ast.Call):
+        return
+    if root.how is How.LOST_EPS and root.node and root.node.site.is_within(patient.call.site):
+        margin = margin_in(PROBABILITY if round(root.eps) else POSITIVE, root.last.suspect.tensor.dtype)
+        for eps in (margin, margin * 10):
+            text, wider = (written.with_keyword("eps", literal(m)) for m in (eps, eps * _WIDER))
+            yield Edit(written.span, text, wider)
+        return
+    given = next((link.suspect for link in root.trail if not _is_made_within(link, patient.call)), None)
+    if given is None or given.flaw not in (Flaw.AT_EDGE, Flaw.OUTSIDE):
+        return
+    low, high = map(float, torch.aminmax(numbers(given.tensor).nan_to_num()))
+    domain = given.domain if given.flaw is Flaw.OUTSIDE else _domain_with_edges(given, low, high)
+    for part, seen in patient.tensors():
+        if domain and seen.low <= low and high <= seen.high and (seen.low == low or seen.high == high):
+            margin = _below_healthy(replace(given, domain=domain), margin_in(domain, seen.dtype, 1e-8))
+            edit = _clamped(part, "clamp", given, domain, margin, is_widespread(given))
+            yield replace(edit, may_move=0)
+
+
+def _is_made_within(link: Link, call: Call) -> bool:
+    return isinstance(link.maker, Node) and link.maker.site.is_within(call.site)
+
+
+def _domain_with_edges(given: Suspect, low: float, high: float) -> Domain | None:
+    """Guess the interval on whose edge some values lie, from where the others are."""
+    if not given.values.any():
+        return POSITIVE if low == 0 else None
+    if (given.values.abs() == 1).all() and max(-low, high) == 1:
+        return PROBABILITY if low >= 0 else Domain(-1, 1)
+    return None
+
+
+def _denominator(patient: Patient) -> Iterator[Edit]:
+    suspect, root = patient.cause.suspect, patient.root
+    if suspect is None or root is None or not patient.is_direct:
+        yield from _on_an_argument(patient)
+        return
+    if (part := patient.operand(suspect.position)) is None:
+        return
+    values = numbers(suspect.tensor)
+    others = values[values != 0]
+    clamp, fill = (patient.method(name, suspect.position) for name in ("clamp", "masked_fill"))
+    makers = (link.maker.operator.name for link in root.trail[:1] if isinstance(link.maker, Node))
+    has_no_sign = root.how is How.TEST or any(name in _NEVER_NEGATIVE for name in makers)
+    has_no_sign = not (others < 0).any() and (has_no_sign or len(others) >= _ENOUGH_EXAMPLES)
+    is_moot = patient.cause.is_hidden or patient.cause.remedy is Remedy.DENOMINATOR
+    is_learned = root.trail[0].is_learned
+    is_whole = not suspect.tensor.is_floating_point() or root.how is How.TEST or bool(len(others))
+    if is_moot and has_no_sign and is_whole and not is_learned and not others.frac().any():
+        yield Edit(part.span, f"{part.text}.{clamp}(min=1)")
+    if is_moot and has_no_sign and suspect.tensor.is_floating_point():
+        margin = _below_healthy(suspect, margin_in(POSITIVE, suspect.tensor.dtype, 1e-8))
+        yield _clamped(part, clamp, suspect, POSITIVE, margin, patient.cause.is_hidden)
+    if is_moot and part.can_repeat:
+        yield Edit(part.span, f"{part.text}.{fill}({part.text} == 0, 1)")
+    elif part.can_repeat and not is_learned and suspect.tensor.is_floating_point():
+        # Dividing by inf gives 0 and no gradient, which leaves these elements out.
+        yield Edit(part.span, f'{part.text}.{fill}({part.text} == 0, float("inf"))')
+
+
+def _cap(patient: Patient) -> Iterator[Edit]:
+    """Bound an exponent, which is right only where the result saturates or is not used."""
+    suspect = patient.cause.suspect
+    if suspect and patient.is_direct and (part := patient.operand(0)) and (suspect.values > 0).all():
+        # The backward pass often squares the result.
+        cap = int(math.log(torch.finfo(patient.call.outputs[0].dtype).max) / 2) - 1
+        cap -= cap % 10 if cap > 10 else 0
+        text, wider = (f"{part.text}.{patient.method('clamp', 0)}(max={c:g})" for c in (cap, cap * 0.8))
+        yield Edit(part.span, text, wider, int((numbers(suspect.tensor) > cap).sum()), must_not_matter=True)
+
+
+def _finite_mask(patient: Patient) -> Iterator[Edit]:
+    suspect = patient.cause.suspect
+    if suspect and patient.is_direct and (part := patient.operand(suspect.position)):
+        clamp = patient.method("clamp", suspect.position)
+        text, wider = (f"{part.text}.{clamp}(min={floor})" for floor in ("-1e4", "-1e3"))
+        yield Edit(part.span, text, wider, must_not_matter=True)
+
+
+def _safe_mean(patient: Patient) -> Iterator[Edit]:
+    written, first, second = patient.written, patient.operand(0), patient.operand(1)
+    if written.name == "mean" and first and first.can_repeat and len(written.inputs) == len(patient.seen):
+        yield Edit(written.span, written.bracketed(f"{first.text}.sum() / max({first.text}.numel(), 1)"))
+    if not isinstance(written.node, ast.Call) or "weight" in written.keywords or len(written.arguments) != 2:
+        return
+    if (
+        second
+        and second.can_repeat
+        and (written.name in _MEAN_LOSSES or "nll_loss" in patient.call.operator.name)
+    ):
+        count = f"max({second.text}.numel(), 1)"
+        if written.name in ("cross_entropy", "nll_loss"):
+            ignored = written.keywords.get("ignore_index")
+            count = f"({second.text} != {ast.unparse(ignored) if ignored else -100}).sum().clamp(min=1)"
+        elif written.name not in _MEAN_LOSSES:
+            return
+        total = written.with_keyword("reduction", '"sum"')
+        yield Edit(written.span, written.bracketed(f"{total} / {count}"))
+
+
+def _no_correction(patient: Patient) -> Iterator[Edit]:
+    """Drop Bessel's correction for a single value only, so that other batches keep theirs."""
+    written, part, dims = patient.written, patient.operand(0), patient.call.argument("dim") or ()
+    is_plain = written.keywords.keys() <= {"dim", "keepdim"} and len(dims) <= 1
+    if patient.is_direct and part and part.can_repeat and is_plain:
+        length = f"{part.text}.size({dims[0]})" if dims else f"{part.text}.numel()"
+        yield Edit(written.span, written.with_keyword("correction", f"int({length} > 1)"))
+
+
+def _zero_infinity(patient: Patient) -> Iterator[Edit]:
+    if patient.written.name == "ctc_loss":
+        yield Edit(patient.written.span, patient.written.with_keyword("zero_infinity", "True"))
+
+
+def _away_from_origin(patient: Patient) -> Iterator[Edit]:
+    y, x, suspect = patient.operand(0), patient.operand(1), patient.cause.suspect
+    if patient.is_direct and suspect and y and x and y.can_repeat and x.can_repeat:
+        radius = margin_in(POSITIVE, suspect.tensor.dtype, 1e-12)
+        text = f"{x.text}.masked_fill({x.text}.hypot({y.text}) < {literal(radius)}, 1)"
+        yield Edit(x.span, text, may_move=int(suspect.elements.sum()))
+
+
+def _jitter(patient: Patient) -> Iterator[Edit]:
+    suspect = patient.cause.suspect
+    if suspect is None or patient.written.name not in names("cholesky inv inverse logdet slogdet solve det"):
+        return
+    if (part := patient.operand(0)) is None:
+        return
+    matrices = suspect.tensor
+    error = torch.finfo(matrices.dtype).eps * float(matrices.abs().sum(-1).max())
+    size = 10.0 ** math.ceil(math.log10(error)) if error else 1e-6
+    shape = f"{part.text}.shape[-1], device={part.text}.device" if part.can_repeat else None
+    for jitter in (size, size * 10) if shape else ():
+        texts = (f"{part.text} + {literal(j)} * torch.eye({shape})" for j in (jitter, jitter * 10))
+        is_receiver = part.span.start == patient.written.span.start
+        text, wider = (f"({text})" if is_receiver else text for text in texts)
+        yield Edit(part.span, text, wider)
+
+
+_REMEDIES: dict[Remedy, Callable[[Patient], Iterator[Edit]]] = {
+    Remedy.MARGIN: _margin,
+    Remedy.DENOMINATOR: _denominator,
+    Remedy.LEAVE_OUT: _denominator,
+    Remedy.CAP: _cap,
+    Remedy.FINITE_MASK: _finite_mask,
+    Remedy.SAFE_MEAN: _safe_mean,
+    Remedy.NO_CORRECTION: _no_correction,
+    Remedy.ZERO_INFINITY: _zero_infinity,
+    Remedy.AWAY_FROM_ORIGIN: _away_from_origin,
+    Remedy.JITTER: _jitter,
+}

@@ -1,0 +1,143 @@
+"""Replay a failure under a tracer, to find where its fatal value began."""
+
+import inspect
+import traceback
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fastnan.diagnosis.refusal import Refusal, refusal_behind
+from fastnan.diagnosis.replay.replayer import Failure, Replayer, Symptom
+from fastnan.diagnosis.tracing.growth import GrowthTracer
+from fastnan.diagnosis.tracing.lineage import Lineage, Node, Source
+from fastnan.diagnosis.tracing.origins import Birth, Origin, Role
+from fastnan.diagnosis.tracing.provenance import Hiders, Tracer
+from fastnan.diagnosis.tracing.sites import Site
+from fastnan.diagnosis.tracing.source import Line, Owner, owner
+from fastnan.tensors.values import floats, is_finite, only_minus_inf
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A finite value that was refused."""
+
+    message: str
+    refusal: Refusal
+    value: Tensor | None = None  # a copy of it on the CPU, if it was Python code that refused it
+    broken: Tensor | None = None  # marks the elements that broke the constraint
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What following the fatal value found."""
+
+    symptom: Symptom
+    origin: Origin  # for a finite value that was refused, the call that refused it
+    lineage: Lineage
+    refused_at: Line | None = None  # where a non-finite value was refused
+    refused: Refused | None = None
+    leap: float = 0.0  # by what factor the origin of a huge gradient enlarged its operands
+    hiders: Hiders = field(default_factory=dict)
+    in_numpy: tuple[str, Line] | None = None  # the last floating-point error in NumPy, and where
+
+
+def follow(replayer: Replayer, expected: Failure) -> Trace | None:
+    """Replay under a tracer. An error that no bad value caused is raised."""
+    is_huge = expected.symptom == "huge_gradient"
+    tracer = GrowthTracer(replayer.paths) if is_huge else Tracer(replayer.paths)
+    numpy = _NumpyErrors()
+    with replayer.replay(replayer.batch, tracer, setting=numpy.noted) as failure:
+        if failure and failure.error:
+            trace = _refused(failure.error, tracer) if isinstance(tracer, Tracer) else None
+            if trace is None:
+                raise expected.error or failure.error
+            return replace(trace, in_numpy=numpy.last)
+        if expected.error and not failure:
+            raise expected.error
+        if failure is None or (origin := tracer.origin_of(failure.tensors)) is None:
+            return None
+        if isinstance(tracer, GrowthTracer):
+            return Trace(failure.symptom, origin, tracer.lineage, leap=tracer.leap_of(failure.tensors))
+        if replayer.gives_predictions and tracer.holds_a_mask(failure.tensors):
+            replayer.allows_masks = True
+            if origin.role is Role.MASK and all(
+                only_minus_inf(t) for t in map(floats, failure.tensors) if t is not None
+            ):
+                return None
+        return Trace(failure.symptom, origin, tracer.lineage, hiders=tracer.hiders, in_numpy=numpy.last)
+
+
+class _NumpyErrors:
+    """A value that is born in NumPy reaches the tracer only once it is a tensor again."""
+
+    def __init__(self) -> None:
+        self.last: tuple[str, Line] | None = None
+
+    def noted(self) -> AbstractContextManager[Any]:
+        quiet: dict[str, Any] = {
+            k: "call" for k, now in np.geterr().items() if k != "under" and now != "raise"
+        }
+        return np.errstate(call=self._note, **quiet)
+
+    def _note(self, kind: str, flag: int) -> None:
+        frames = traceback.walk_stack(inspect.currentframe())
+        lines = (Line(frame.f_code.co_filename, number) for frame, number in frames)
+        if line := next((line for line in lines if owner(line.file) is Owner.USER), None):
+            self.last = kind, line
+
+
+def _refused(error: Exception, tracer: Tracer) -> Trace | None:
+    refusal = refusal_behind(error)
+    while refusal and isinstance(cause := error.__cause__, Exception) and refusal_behind(cause):
+        error = cause
+    lines = tuple(
+        Line(frame.f_code.co_filename, number)
+        for frame, number in reversed(list(traceback.walk_tb(error.__traceback__)))
+        if owner(frame.f_code.co_filename) is not Owner.FRAMEWORK
+    )
+    line, lineage = next(iter(lines), None), tracer.lineage
+    if tracer.refused and (tracer.refused[0].line == line or tracer.refused[0].backward):
+        return Trace("error", tracer.refused[1], lineage, line)
+    if refusal is None:
+        return None
+    message = (str(error).strip() or type(error).__name__).splitlines()[0]
+    node = _refusing_call(tracer, line)
+    site = node.site if node else Site("a check", lines)
+    refuser = Origin(Birth(node.number if node else 0, node.operator.name if node else "", site))
+    if refusal.constraint is not None:
+        value = refusal.tensors[0]
+        broken = ~refusal.constraint.check(value)
+        broken = broken.reshape(*broken.shape, *[1] * (value.ndim - broken.ndim))
+        broken = broken.expand(value.shape) if broken.numel() <= value.numel() else value == value
+        if not is_finite(value[broken]) and (origin := tracer.origin_of([value])):
+            return Trace("error", origin, lineage, line)
+        kept = Refused(
+            message, refusal, value.detach().to("cpu", copy=True), broken.cpu(), lineage.source_of(value)
+        )
+        return Trace("error", refuser, lineage, refused=kept)
+    tested = tracer.tested[1] if tracer.tested and tracer.tested[0].line == line else None
+    if not (node and (node.number == tracer.raiser or node.operator.is_decomposition)):  # no kernel's error
+        tested = (
+            tested
+            or tracer.origin_of(refusal.tensors[:1])
+            or (tracer.tested and tracer.tested[1])
+            or tracer.latest
+        )
+    if tested:
+        return Trace("error", tested, lineage, line)
+    return Trace("error", refuser, lineage, refused=Refused(message, refusal))
+
+
+def _refusing_call(tracer: Tracer, line: Line | None) -> Node | None:
+    """Return the last call on the line that raised. A decomposition's errors are raised by a later call."""
+    nodes = list(tracer.lineage.nodes.values())
+    at_line = (
+        node
+        for node in reversed(nodes)
+        if node.site.line == line and node.operator.name != "linalg_check_errors"
+    )
+    return next(at_line, None)
