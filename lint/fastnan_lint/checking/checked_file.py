@@ -16,7 +16,7 @@ from fastnan_lint.sources.outline import Home
 from fastnan_lint.sources.parsed_cell import ParsedCell
 from fastnan_lint.sources.parsing import check_syntax
 from fastnan_lint.sources.script import Script
-from fastnan_lint.sources.suppression import Suppressions, silenced_by
+from fastnan_lint.sources.suppression import Suppressions
 
 
 def _read_document(name: str, data: bytes) -> Document:
@@ -37,9 +37,8 @@ class CheckedFile:
         self._suppressions: dict[CellNumber, Suppressions] = {}  # of the cells that parse
         self._checked = CheckedCells(selection, home)
         self.located = self._checked.extend(list(self._parse_cells()))
-        for suppressions in self._suppressions.values() if self.problems else ():
-            if silenced_by(suppressions.file_directives(), "error"):  # as only a bare `ignore-file` does
-                self.problems.clear()
+        if self.problems and any(cell.silences_file() for cell in self._suppressions.values()):
+            self.problems.clear()
         self.held_back, self.hidden = self._checked.held_back, self._checked.hidden
         self.recognised = self._checked.recognised
 

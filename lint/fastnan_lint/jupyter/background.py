@@ -9,6 +9,8 @@ from fastnan_lint.checking.session import Session
 from fastnan_lint.cli.deep_stack import start_deep_thread
 from fastnan_lint.findings import Finding, Place, Problem, SourceError
 
+_SLICES = 10
+
 
 class Cell(NamedTuple):
     number: int
@@ -38,7 +40,10 @@ class BackgroundCheck:
         if self._caught_up.is_set():
             self._caught_up = threading.Event()
             self._tasks.put(self._caught_up)
-            self._caught_up.wait(seconds)
+            # In slices, so that a garbage collection, which stops this thread too, uses up only one.
+            for _ in range(_SLICES):
+                if self._caught_up.wait(seconds / _SLICES):
+                    break
 
     def close(self) -> None:
         self._is_closed = True

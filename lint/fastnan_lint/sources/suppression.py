@@ -93,6 +93,10 @@ class Suppressions:
         in_cell = self._cell_directives.get(bisect_right(self._comments.cell_marks, offset), [])
         return silenced_by([*statement.directives, *in_cell], code)
 
+    def silences_file(self) -> bool:
+        """Return whether the errors of other cells are silenced from here, as by a bare `ignore-file`."""
+        return silenced_by(self.file_directives(), "error")
+
     def silences_errors(self) -> bool:
         """Return whether all of the text is silenced. It does not parse, so the scan is not trusted."""
         is_one_cell = not self._comments.cell_marks

@@ -4,10 +4,13 @@ Nothing is downloaded: pip finds the base dependencies and the build backend in 
 installed ones. torch is not among them, so the hook is shown to need none.
 """
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +18,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.lint.command_harness import FIXABLE, FIXED, LOG, notebook, read, write
+from tests.lint.command_harness import FIXABLE, FIXED, LOG, lint, notebook, read, write
 
 ROOT = Path(__file__).parents[3]
 
@@ -92,3 +95,23 @@ def test_the_hook_fixes_and_then_passes(hook, pre_commit):
     assert "files were modified by this hook" in pre_commit("run").stdout
     assert (read("train.py"), read("nbs/explore.ipynb")) == (FIXED, notebook("%matplotlib inline", FIXED))
     assert pre_commit("run").returncode == 0
+
+
+def test_the_manuals_local_hook_works_as_pasted_with_its_baseline(tmp_path_factory):
+    cells = json.loads((ROOT / "nbs" / "06_linter_workflow.ipynb").read_text())["cells"]
+    page = "\n".join("".join(cell["source"]) for cell in cells)
+    blocks = dict(reversed(re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page)))  # the first in each language
+    write(".pre-commit-config.yaml", blocks["yaml"])
+    write("pyproject.toml", blocks["toml"] + 'exclude = ["vendored"]\n')
+    write("train.py", "import torch\n\ndef loss(x):\n    p = x.softmax(1)\n    return torch.log(p)\n")
+    assert lint("--write-baseline").status == 0 and read("fastnan-baseline.json") == blocks["json"]
+    write("vendored/old.py", LOG)
+    write("new.ipynb", notebook(FIXABLE))
+    commit_all(".")
+    environment = os.environ | {
+        "PRE_COMMIT_HOME": str(tmp_path_factory.mktemp("cache")),
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+    }
+    command = [sys.executable, "-m", "pre_commit", "run", "--all-files"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (run.returncode, re.findall(r"(?m)^(.*): NAN", run.stdout)) == (1, ["new.ipynb:cell 1:5:12"])

@@ -72,6 +72,12 @@ def test_a_cell_that_runs_again_replaces_its_values(run):
     assert codes(run("y = torch.log(p)")) == []
 
 
+def test_the_projects_own_modules_are_followed(run):
+    write("activations.py", "def positive_part(x):\n    return x.relu()\n")
+    run(f"{LOAD}\n{SOFTMAX}\nfrom activations import positive_part")
+    assert "relu in `positive_part`" in run("def loss(x): return torch.log(positive_part(x))").err
+
+
 def test_magics(run):
     run(f"{LOAD}\n{SOFTMAX}")
     cells = [
