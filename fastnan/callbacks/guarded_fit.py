@@ -70,7 +70,7 @@ class GuardedFit:
         loop.loader, self._is_training = learn.dl, learn.training
         if learn.iter == 0:
             items.note_order(learn.dl)
-        loop.learner_samples.before_callbacks((*learn.xb, *learn.yb), self._is_training)
+        loop.learner_samples.before_callbacks()
         if self._is_training:
             self._start_epoch()
             self._previous_loss, self._losses = learn.loss, None

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence, Sized
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -69,8 +70,9 @@ class _ItemTracker:
         if _makes_items(source) and (collates_plainly(source) or source.bs == 1):
             return drawn if len(drawn) == n_rows else None
         try:
+            passes_indices = self.passes_indices
             with without_trace(source):
-                if self.passes_indices(drawn[0]):
+                if passes_indices:
                     found = _indices_read(source, drawn)
                     return found if found is not None and len(found) == n_rows else None
                 if _makes_items(source):
@@ -81,11 +83,17 @@ class _ItemTracker:
             pass
         return None
 
-    def passes_indices(self, index: int) -> bool:
-        """Tell whether the loader hands indices on to `create_batch`, as the tabular one and tsai's do."""
-        if _module_of(self.do_item) == DataLoader.__module__:
+    @property
+    def has_own_do_item(self) -> bool:
+        return _module_of(self.do_item) != str(DataLoader.__module__)
+
+    @cached_property
+    def passes_indices(self) -> bool:
+        """Does the loader hand indices on to `create_batch`, as the tabular one and tsai's do?"""
+        if not self.has_own_do_item:
             return False
-        return isinstance(item := self.do_item(index), Integral) and item == index
+        with without_trace(self.source):
+            return isinstance(item := self.do_item(0), Integral) and item == 0
 
 
 class _Reads:
@@ -210,6 +218,11 @@ def workers_hid_a_skip(dl: Any) -> bool:
     return isinstance(tracker := tracker_of(dl), _ItemTracker) and tracker.hid_a_skip
 
 
+def reads_at_once(dl: Any) -> bool:
+    """Does this tracked loader read each batch from its dataset in one go?"""
+    return isinstance(tracker := tracker_of(dl), _ItemTracker) and tracker.passes_indices
+
+
 def drawn_items(dl: Any, batch: int) -> Sequence[int]:
     """The indices that went into this batch, whichever row each became. Empty if unknown."""
     drawn = tracker.drawn(batch) if (tracker := tracker_of(dl)) else None
@@ -226,10 +239,15 @@ def batch_items(dl: Any, batch: int, n_rows: int) -> list[int] | None:
     return [items[row] for row in kept.rows] if items and len(kept.rows) == n_rows else None
 
 
+def is_table(dataset: Any) -> bool:
+    """Is this one of fastai's tables? Importing their module to ask would change pandas' options."""
+    return hasattr(type(dataset), "with_cont")
+
+
 def column_names(dl: Any, part: int, tensor: Tensor) -> list[str] | None:
     """The table columns behind one part of a tabular batch: categories, continuous values or targets."""
     dataset: Any = getattr(dl, "dataset", None)
-    if not hasattr(dataset, "with_cont"):
+    if not is_table(dataset):
         return None
     parts = [dataset.cat_names, *([dataset.cont_names] if dataset.with_cont else []), dataset.y_names]
     names = parts[part] if part < len(parts) else ()

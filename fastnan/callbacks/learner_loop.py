@@ -109,6 +109,9 @@ class LearnerLoop(Loop):
     def predictions(self) -> Any:
         return self._learn.pred
 
+    def n_loaded(self) -> int | None:
+        return self.learner_samples.n_loaded(self.batch_number)
+
     def find_items(self, n_rows: int) -> list[int] | None:
         return items.batch_items(self.loader, self.batch_number, n_rows)
 
@@ -116,7 +119,7 @@ class LearnerLoop(Loop):
         return self.learner_samples.at_fault(kept, diagnosis)
 
     def describe_samples(self, kept: KeptBatch, diagnosis: Diagnosis) -> Diagnosis:
-        return self.learner_samples.describe(kept, diagnosis, self.batch_number)
+        return self.learner_samples.describe(kept, diagnosis, self.arrival(kept))
 
     def say(self, message: str) -> None:
         say_beside_bar(self._learn, message)

@@ -1,19 +1,22 @@
-"""Say which of a Learner's samples a diagnosis is about: their dataset items, and a table's columns."""
+"""Say which of a Learner's samples a diagnosis is about, and what in their pipeline spoiled them."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from fastai.callback.core import Callback
 from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from torch import Tensor
 
-from fastnan.callbacks import items
-from fastnan.callbacks.neighbours import find
+from fastnan.callbacks import items, tables
+from fastnan.callbacks.pipeline import callback_stages, changing_callbacks, pipeline_of
+from fastnan.diagnosis.pipeline.arrival import Arrival
+from fastnan.diagnosis.pipeline.inquiry import explain_arrival
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.guard.kept_batch import KeptBatch
-from fastnan.tensors.nested import batch_size, map_tensors, nonfinite_rows
+from fastnan.tensors.nested import Layout, holds_nonfinite
 from fastnan.tensors.torch_internals import as_plain_tensors
-from fastnan.tensors.values import remade
 
 _IN_DATA = ("input", "target")
 
@@ -23,63 +26,101 @@ class LearnerSamples:
 
     def __init__(self, learn: Learner) -> None:
         self._learn = learn
-        self._can_mix = bool(find(learn, MixHandler))
-        self._is_mixed = False
-        self.loaded: tuple[Any, ...] = ()  # the running batch, before any callback
+        self._callbacks: list[Callback] = []  # those that may change the running batch
+        self._loaded = KeptBatch({weight.device for weight in learn.model.parameters()}, for_replay=True)
 
-    def before_callbacks(self, batch: tuple[Any, ...], is_training: bool) -> None:
-        """Keep the batch as it was loaded. MixUp is about to spread one bad row over two, in place."""
-        self._is_mixed = self._can_mix and is_training
-        self.loaded = map_tensors(remade, batch) if self._is_mixed else batch
+    def before_callbacks(self) -> None:
+        """Keep the batch as it was loaded, if any callback may change it."""
+        learn = self._learn
+        if learn.iter == 0:
+            self._callbacks = changing_callbacks(learn)
+        if self._callbacks:
+            self._loaded.was_overwritten()
+            self._loaded.keep((*learn.xb, *learn.yb), len(learn.xb))
+
+    def n_loaded(self, batch_number: int) -> int | None:
+        """How many items are in the running batch, as far as the loader says."""
+        kept = items.kept_rows(self._learn.dl, batch_number)
+        return len(items.drawn_items(self._learn.dl, batch_number) if kept is None else kept.rows) or None
 
     def at_fault(self, kept: KeptBatch, diagnosis: Diagnosis | None) -> tuple[Any, list[int]]:
         """The batch that shows the fault best, and its rows at fault."""
-        if diagnosis is None or diagnosis.phase in _IN_DATA:
-            # Once rows have been dropped, the loaded batch no longer lines up with this one.
-            is_unmixed = self._is_mixed and batch_size(self.loaded) == kept.n_rows > 0
-            batch = self.loaded if is_unmixed else kept.batch
-            rows = nonfinite_rows(batch, kept.n_rows)
-            if diagnosis is None:
-                return batch, rows
-            if is_unmixed and (blamed := [row for row in rows if row in diagnosis.rows]):
-                return batch, blamed
-        return kept.batch, list(diagnosis.rows)
+        loaded = self._as_loaded() if diagnosis is None or diagnosis.phase in _IN_DATA else None
+        is_alike = (
+            loaded is not None and Layout(loaded, self._loaded.n_inputs, kept.n_rows).size == kept.n_rows
+        )
+        batch = loaded if is_alike and holds_nonfinite(loaded) else kept.batch
+        if diagnosis is not None:
+            return batch, list(diagnosis.rows)
+        return batch, list(Layout(batch, kept.n_inputs, kept.n_rows).nonfinite_rows())
 
-    def describe(self, kept: KeptBatch, diagnosis: Diagnosis, batch_number: int) -> Diagnosis:
-        """Add the dataset items and the columns."""
-        batch, rows = self.at_fault(kept, diagnosis)
+    def describe(self, kept: KeptBatch, diagnosis: Diagnosis, arrival: Arrival) -> Diagnosis:
+        """Add the dataset items, the columns, and the stage that made a non-finite value."""
+        came_bad = diagnosis.phase in _IN_DATA and holds_nonfinite(kept.batch)
+        arrival, columns = self._completed(arrival, came_bad), self._columns(kept, diagnosis)
+        if came_bad and columns and (arrival.loaded is None or holds_nonfinite(arrival.loaded)):
+            found = _for_table(
+                explain_arrival(diagnosis, replace(arrival, pipeline=None)), columns, kept.n_rows
+            )
+            with suppress(Exception):  # a failed explanation must never cost the run
+                if told := tables.explain_column(found, self._learn.dl.dataset, arrival.row_items):
+                    return told
+        return replace(explain_arrival(diagnosis, arrival), columns=columns)
+
+    def _as_loaded(self) -> tuple[Any, ...] | None:
+        """The running batch before the callbacks, without any rows that were dropped. None if not kept."""
+        if not self._callbacks or self._loaded.was_overwritten():
+            return None
+        batch: tuple[Any, ...] = self._loaded.batch
+        if (kept := items.kept_rows(self._learn.dl, self._learn.iter)) is not None:
+            batch = Layout(batch, self._loaded.n_inputs, kept.n_loaded).select(kept.rows)
+        return batch
+
+    def _completed(self, arrival: Arrival, came_bad: bool) -> Arrival:
+        learn, loaded = self._learn, self._as_loaded() if came_bad else None
+        dl, number, n_inputs = learn.dl, learn.iter, self._loaded.n_inputs or 0
+        layout = Layout(arrival.batch if loaded is None else loaded, arrival.n_inputs, self.n_loaded(number))
         # A blended row stands for two items, and which of them is at fault is not known.
-        is_blended = self._is_mixed and batch is kept.batch
-        indices = None if is_blended else items.batch_items(self._learn.dl, batch_number, kept.n_rows)
-        known = tuple(indices[row] for row in rows) if indices else ()
-        diagnosis = replace(diagnosis, rows=tuple(rows), items=known)
-        if diagnosis.column_indices:
-            return replace(diagnosis, columns=self._named_columns(kept, diagnosis))
-        return _for_table(diagnosis, self._nonfinite_columns(kept, diagnosis), kept.n_rows)
+        is_blended = loaded is None and any(isinstance(callback, MixHandler) for callback in self._callbacks)
+        arrival = replace(
+            arrival,
+            drawn=items.drawn_items(dl, number),
+            row_items=None if is_blended else items.batch_items(dl, number, layout.size),
+            kept=kept.rows if (kept := items.kept_rows(dl, number)) else None,
+        )
+        if not came_bad:
+            return arrival
+        with suppress(Exception):
+            if items.reads_at_once(dl):  # the rows need not be in the order drawn, nor be the items drawn
+                arrival = replace(arrival, drawn=arrival.row_items or (), kept=None)
+            arrival = replace(arrival, pipeline=pipeline_of(dl))
+        return replace(
+            arrival,
+            loaded=loaded,
+            callbacks=callback_stages(learn, self._callbacks, n_inputs),
+            callback_owners=[*self._callbacks, learn],
+            random_state=self._loaded.random_state,
+        )
 
-    def _named_columns(self, kept: KeptBatch, diagnosis: Diagnosis) -> tuple[str, ...]:
-        for part, tensor in enumerate(kept.batch):
-            if diagnosis.tensor == f"batch[{part}]" and (
-                names := items.column_names(self._learn.dl, part, tensor)
-            ):
-                return tuple(names[index] for index in diagnosis.column_indices)
-        return ()
-
-    def _nonfinite_columns(self, kept: KeptBatch, diagnosis: Diagnosis) -> tuple[str, ...]:
-        parts = {"input": range(kept.n_inputs or 0), "target": range(kept.n_inputs or 0, len(kept.batch))}
-        columns: list[str] = []
+    def _columns(self, kept: KeptBatch, diagnosis: Diagnosis) -> tuple[str, ...]:
+        """Name the columns that are non-finite, or else those that the diagnosis numbered."""
+        sides = {"input": range(kept.n_inputs or 0), "target": range(kept.n_inputs or 0, len(kept.batch))}
+        bad: list[str] = []
+        numbered: list[str] = []
         with as_plain_tensors():
-            for part in parts.get(diagnosis.phase, ()):
-                tensor = kept.batch[part]
+            for part, tensor in enumerate(kept.batch):
                 if isinstance(tensor, Tensor) and (names := items.column_names(self._learn.dl, part, tensor)):
-                    bad = ~tensor.isfinite().reshape(len(tensor), -1).all(0)
-                    columns += [name for name, flag in zip(names, bad.tolist(), strict=True) if flag]
-        return tuple(columns)
+                    if diagnosis.tensor == f"batch[{part}]":
+                        numbered = [names[index] for index in diagnosis.column_indices]
+                    if part in sides.get(diagnosis.phase, ()):
+                        flags = (~tensor.isfinite().reshape(len(tensor), -1).all(0)).tolist()
+                        bad += [name for name, flag in zip(names, flags, strict=True) if flag]
+        return tuple(bad or numbered)
 
 
 def _for_table(diagnosis: Diagnosis, columns: tuple[str, ...], n_rows: int) -> Diagnosis:
     """Name the columns, and the remedy that fastai has for them."""
-    if not columns or diagnosis.phase == "target":
+    if diagnosis.phase == "target":
         return replace(diagnosis, columns=columns)
     hint = "add FillMissing to procs, or drop these rows; it fills NaN but not inf"
     if len(diagnosis.rows) == n_rows:

@@ -28,6 +28,7 @@ def investigate(
     batch: Any,
     *,
     n_inputs: int | None = None,  # how many of the batch's first entries are inputs; guessed if None
+    n_rows: int | None = None,  # how many items the loader put in it, if that is known
     also: Sequence[nn.Module] = (),  # further modules whose state and parameters count
     thorough: bool = False,  # also explain a spoiled buffer, or a gradient whose square overflows
     with_rows: bool = True,  # finding the rows takes further replays
@@ -39,7 +40,11 @@ def investigate(
     # A plain replay goes first. It fills the step's caches, so that later replays all make the same calls.
     failure = replayer.failure(batch)
     trace = follow(replayer, failure) if failure else None
-    return Findings(replayer, Layout(batch, n_inputs), trace, run).diagnosis(with_rows) if trace else None
+    return (
+        Findings(replayer, Layout(batch, n_inputs, n_rows), trace, run).diagnosis(with_rows)
+        if trace
+        else None
+    )
 
 
 def fails(model: nn.Module, step: Step, batch: Any, *, also: Sequence[nn.Module] = ()) -> bool:

@@ -34,12 +34,13 @@ def explain_spike(
     batch: Any,
     *,
     n_inputs: int | None = None,
+    n_rows: int | None = None,
     also: Sequence[nn.Module] = (),
     run: RunSoFar | None = None,
     usual_norm: float,  # the run's recent peak gradient norm, in the units of this step's loss
 ) -> Diagnosis | None:
     """Name the rows without which the gradient is ordinary, or where it grew. None if neither is clear."""
-    replayer, layout = Replayer(model, step, batch, also, thorough=True), Layout(batch, n_inputs)
+    replayer, layout = Replayer(model, step, batch, also, thorough=True), Layout(batch, n_inputs, n_rows)
     replayer.largest_norm = _SURELY_ORDINARY * usual_norm
     failure = replayer.failure(batch)
     if failure is None or failure.symptom != "huge_gradient":
@@ -70,9 +71,9 @@ def explain_spike(
     )
 
 
-def outlying_values(batch: Any, n_inputs: int | None = None) -> Diagnosis | None:
+def outlying_values(batch: Any, n_inputs: int | None = None, n_rows: int | None = None) -> Diagnosis | None:
     """Name the rows that hold a value orders of magnitude from the rest of its column. Replays nothing."""
-    layout = Layout(batch, n_inputs)
+    layout = Layout(batch, n_inputs, n_rows)
     with inspecting():
         found = list(outliers_in(stored_tensors(batch, {}), layout))
         return _of_outliers(found, layout) if found else None

@@ -42,7 +42,7 @@ class Core:
         self.model = model = WatchedModel(loop)
         self.journal = Journal(loop, settings, history, speaks=ranks.own == 0)
         self._policy = policy = Policy(settings, loop.is_sweep)
-        self._kept = kept = KeptBatch(model.devices, for_replay=bool(settings.diagnose))
+        self._kept = kept = KeptBatch(model.devices, bool(settings.diagnose), loop.n_loaded)
         self._run = run = RunSoFar(loop.roots())
         run.can_roll_back, run.rollback_call = policy.can_roll_back, loop.words.setting("action", "rollback")
         self._examiner = Examiner(loop, kept, run, bool(settings.diagnose), ranks.is_sharded)

@@ -89,7 +89,9 @@ class Examiner:
     @_or_else(None)
     def outliers(self) -> Diagnosis | None:
         """Find the rows that hold absurd values, without a replay."""
-        return self._with_samples(outlying_values(self._kept.batch, self._kept.n_inputs))
+        return self._with_samples(
+            outlying_values(self._kept.batch, self._kept.n_inputs, self._kept.n_loaded())
+        )
 
     def fails(self, loss_scale: float = 1.0) -> bool | None:
         """Does a plain replay fail too? None if that cannot be told."""
@@ -117,7 +119,7 @@ class Examiner:
         if items := self._loop.find_items(layout.size):
             return list(items)
         with torch.no_grad(), as_plain_tensors():
-            on_host = Layout(copy_to_cpu(self._kept.batch), self._kept.n_inputs)
+            on_host = Layout(copy_to_cpu(self._kept.batch), self._kept.n_inputs, layout.size)
             return [
                 repr(list(map(_some_values, on_host.values_of(row).values()))) for row in range(on_host.size)
             ]
@@ -153,7 +155,14 @@ class Examiner:
             with kept.rewound():
                 step = kept.as_then(step or self._loop.step)
                 found = explain(
-                    model, step, kept.batch, n_inputs=kept.n_inputs, also=also, run=self._run, **options
+                    model,
+                    step,
+                    kept.batch,
+                    n_inputs=kept.n_inputs,
+                    n_rows=kept.n_loaded(),
+                    also=also,
+                    run=self._run,
+                    **options,
                 )
             return Answer(self._with_samples(found), reproduced=found is not None)
         except Exception as error:

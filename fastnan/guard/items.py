@@ -4,14 +4,16 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from fastnan.diagnosis.pipeline.collation import items_by_row
+from fastnan.diagnosis.pipeline.stages import Pipeline, Stage, name_of
 from fastnan.diagnosis.pipeline.traceless import without_trace
 from fastnan.tensors.torch_internals import SamplerHook
 
@@ -65,6 +67,7 @@ class ItemTracker:
         self._skipped = skipped
         self._passes: list[weakref.ref[_Pass]] = []
         self._latest: _Record | None = None
+        self._matched: tuple[Drawn, int, list[int] | None] = (None, 0, None)  # the last one that took loading
         self._hook = None if loader is None else SamplerHook.attach(loader, self._watch)
 
     def items(self, batch_number: int, n_rows: int) -> list[int] | None:
@@ -76,11 +79,12 @@ class ItemTracker:
             return list(drawn) * n_rows
         if loader.batch_sampler is None or keeps_the_order(loader.collate_fn):
             return list(drawn) if len(drawn) == n_rows else None
-        try:
-            with without_trace(loader.dataset, loader.collate_fn):
-                return items_by_row(self.load, loader.collate_fn, drawn, n_rows)
-        except Exception:  # such as a dataset that only works in a worker
-            return None
+        if self._matched[0] is not drawn or self._matched[1] != n_rows:
+            self._matched = (drawn, n_rows, None)
+            # The dataset may only work in a worker.
+            with suppress(Exception), without_trace(loader.dataset, loader.collate_fn):
+                self._matched = (drawn, n_rows, items_by_row(self.load, loader.collate_fn, drawn, n_rows))
+        return self._matched[2]
 
     def drawn(self, batch_number: int) -> Drawn:
         """The indices that went into this batch, in the sampler's order."""
@@ -104,6 +108,19 @@ class ItemTracker:
         if at_once := getattr(dataset, "__getitems__", None):
             return at_once(list(indices))  # type: ignore[no-any-return]
         return [dataset[index] for index in indices]
+
+    def pipeline(self) -> Pipeline | None:
+        """The stages from an index to a batch."""
+        if (loader := self.loader) is None:
+            return None
+        collate = default_collate if loader.batch_sampler is None else loader.collate_fn
+        collation = Stage(
+            "collate function", name_of(getattr(collate, "data_collator", collate)), collate, True
+        )
+        load = (
+            loader.dataset.__getitem__ if loader.batch_sampler is None else lambda item: self.load([item])[0]
+        )
+        return Pipeline(loader.dataset, load, collation, owners=[collate])
 
     def close(self) -> None:
         """Leave the loader as it was found."""

@@ -1,6 +1,6 @@
 """The running batch, and the conditions that the model met it under."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,13 @@ _PROBATION = 2
 class KeptBatch:
     """What a replay needs of each batch. Large tensors are copied only if steps change them."""
 
-    def __init__(self, devices: Iterable[torch.device], for_replay: bool) -> None:
+    def __init__(
+        self,
+        devices: Iterable[torch.device],
+        for_replay: bool,
+        n_loaded: Callable[[], int | None] = lambda: None,
+    ) -> None:
+        self.n_loaded = n_loaded  # the loader's count settles what the batch's shapes leave open
         self._devices, self._for_replay = set(devices), for_replay
         self._kinds = {d.type for d in self._devices if torch.amp.is_autocast_available(d.type)}
         self._recorder = RandomRecorder()
@@ -53,7 +59,7 @@ class KeptBatch:
 
     def layout(self) -> Layout:
         """Work out where the batch's rows are."""
-        return Layout(self.batch, self.n_inputs)
+        return Layout(self.batch, self.n_inputs, self.n_loaded())
 
     @property
     def n_rows(self) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastnan.diagnosis.pipeline.arrival import Arrival
+from fastnan.diagnosis.pipeline.inquiry import explain_arrival
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.guard.items import track_items
 from fastnan.guard.kept_batch import KeptBatch
@@ -17,6 +19,7 @@ from fastnan.tensors.ranks import bare
 
 # The schedule owns these parts of an optimizer's state, and it moves on.
 _SCHEDULED = ("hypers", "param_groups")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Loop:
@@ -102,6 +105,10 @@ class Loop:
         """What the model made of the running batch, where the loop keeps that."""
         return None
 
+    def n_loaded(self) -> int | None:
+        """How many items the loader put into the running batch, where that can be known."""
+        return self.tracker.n_drawn(self.batch_number)
+
     def find_items(self, n_rows: int) -> list[int] | None:
         """The dataset index of each row of the running batch, where that can be known."""
         return self.tracker.items(self.batch_number, n_rows)
@@ -111,9 +118,18 @@ class Loop:
         return kept.batch, list(kept.layout().nonfinite_rows() if diagnosis is None else diagnosis.rows)
 
     def describe_samples(self, kept: KeptBatch, diagnosis: Diagnosis) -> Diagnosis:
-        """Add what only the loop knows of the rows at fault, such as their dataset items."""
-        items = self.find_items(kept.n_rows)
-        return replace(diagnosis, items=tuple(items[row] for row in diagnosis.rows)) if items else diagnosis
+        """Add what only the loop knows: the rows' dataset items, and what in their pipeline spoiled them."""
+        drawn = self.tracker.drawn(self.batch_number)
+        arrival = replace(self.arrival(kept), drawn=drawn if isinstance(drawn, Sequence) else ())
+        return explain_arrival(
+            diagnosis,
+            replace(arrival, pipeline=self.tracker.pipeline(), row_items=self.find_items(kept.n_rows)),
+        )
+
+    def arrival(self, kept: KeptBatch) -> Arrival:
+        """The running batch, as the model met it."""
+        first = next((module for module in self.roots()[0].modules() if list(module.parameters(False))), None)
+        return Arrival(kept.batch, kept.n_inputs, channels_first=isinstance(first, _CONVOLUTIONS))
 
     def say(self, message: str) -> None:
         """Tell the user."""

@@ -112,7 +112,9 @@ class Responder:
         at_fault = [rank for rank, is_broken in enumerate(fit.ranks.gather(bool(own))) if is_broken]
         if not at_fault:
             return None
-        explained = explain_weights(fit.loop, fit.model, own) if own and trigger == "weights" else None
+        explained = (
+            explain_weights(fit.loop, fit.model, own, fit.run) if own and trigger == "weights" else None
+        )
         damage, why = fit.ranks.gather((own, explained))[at_fault[0]]
         fit.policy.count_bad(dirty=False)
         evidence = Evidence(returns_after_rollback=bool(why and why.returns_after_rollback))
@@ -200,7 +202,9 @@ class Responder:
         fit = self._fit
         ends = verdict.action == "raise" and fit.settings.action != "raise"
         if ends and fit.policy.blames_data(evidence):
-            return advice.for_dirty_data(fit.loop.words, diagnosis, fit.kept.n_rows)
+            return advice.for_dirty_data(
+                fit.loop.words, diagnosis, len(fit.kept.layout().nonfinite_rows()), fit.kept.n_rows
+            )
         if self.spike_note is not None and not evidence.born_in_data:
             return self.spike_note
         is_worth_it = ends and not (fit.policy.can_roll_back or evidence.returns_after_rollback)

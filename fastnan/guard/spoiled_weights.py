@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from fastnan.diagnosis.optimizer import explain_step
 from fastnan.diagnosis.record import Diagnosis
+from fastnan.diagnosis.run import RunSoFar
 from fastnan.guard.loop import Loop
 from fastnan.guard.watched_model import WatchedModel
 from fastnan.incident import Damage
@@ -22,16 +24,18 @@ class Explanation(NamedTuple):
     returns_after_rollback: bool = False
 
 
-def explain_weights(loop: Loop, model: WatchedModel, damage: tuple[Damage, ...]) -> Explanation:
+def explain_weights(
+    loop: Loop, model: WatchedModel, damage: tuple[Damage, ...], run: RunSoFar
+) -> Explanation:
     """Say what made these weights non-finite, as far as there is evidence."""
     names = {one.name for one in damage}
-    broken = [weight for weight, name in model.names.items() if name in names]
+    broken = {weight: name for weight, name in model.names.items() if name in names}
     if not any(weight.requires_grad for weight in broken):
         note = "they are frozen, so the forward pass or a callback wrote them; in a buffer that is undone"
         return Explanation(note=note, returns_after_rollback=True)
-    if any(weight.dtype is torch.float16 for weight in broken):
-        note = "float16 weights round an optimizer's eps to 0: keep them in float32, under mixed precision"
-        return Explanation(note=note)
+    with suppress(Exception):  # a failed explanation must never cost the run
+        if not loop.is_sweep and (reason := explain_step(loop.optimizers, broken, run)):
+            return Explanation(reason.diagnosis, returns_after_rollback=reason.returns_after_rollback)
     return Explanation()
 
 

@@ -44,7 +44,7 @@ class ValidationWatch:
 
     def __init__(self, fit: Fit, responder: Responder) -> None:
         self._fit, self._responder = fit, responder
-        self._kept = KeptBatch(fit.model.devices, for_replay=bool(fit.settings.diagnose))
+        self._kept = KeptBatch(fit.model.devices, bool(fit.settings.diagnose), fit.loop.n_loaded)
         self._examiner = Examiner(
             fit.loop, self._kept, fit.run, bool(fit.settings.diagnose), is_sharded=False
         )

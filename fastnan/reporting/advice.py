@@ -45,9 +45,11 @@ def for_divergence(words: Words) -> str:
     return f"if the learning rate is too high, {words.setting('action', 'rollback')} goes back and lowers it"
 
 
-def for_dirty_data(words: Words, diagnosis: Diagnosis | None, n_rows: int) -> str:
+def for_dirty_data(words: Words, diagnosis: Diagnosis | None, n_bad: int, n_rows: int) -> str | None:
     """Point to the tools for bad rows. Dropping is no cure where every row is bad."""
-    can_drop = words.drop_rows and (diagnosis is None or len(diagnosis.rows) < n_rows)
+    if diagnosis is not None and diagnosis.origin and not diagnosis.items:
+        return None  # code or a statistic is at fault, and the diagnosis says which
+    can_drop = words.drop_rows and max(n_bad, len(diagnosis.rows) if diagnosis else 0) < n_rows
     return f"{words.find_items}, and {words.drop_rows}" if can_drop else words.find_items
 
 

@@ -1,117 +1,143 @@
 """Load and transform items again, and leave datasets, transforms and random streams as they were."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from fastnan.diagnosis.pipeline.holdings import Holding, has_attributes, holdings_of, is_part, reachable
 from fastnan.diagnosis.replay.isolation import Isolation
 from fastnan.diagnosis.replay.sandbox import Sandbox
-from fastnan.tensors.nested.containers import attributes, is_foreign
-from fastnan.tensors.randomness import generator_rewinds, random_state_kept
-from fastnan.tensors.snapshot import MAX_CONTAINER_LENGTH, Attributes
+from fastnan.tensors.autocast import AutocastState
+from fastnan.tensors.interrupts import uninterrupted
+from fastnan.tensors.randomness import RandomState, generator_rewinds
+from fastnan.tensors.snapshot import MAX_CONTAINER_LENGTH, rebind
 
-_MAX_VISITED = 4096
 _MAX_COPIED_BYTES = 2**26
+
+
+class Streams:
+    """Where the global random streams, and some objects' own, stand now."""
+
+    def __init__(self, generators: Sequence[Any], devices: Iterable[torch.device]) -> None:
+        self._global = RandomState.capture(devices)
+        self._own = generator_rewinds([SimpleNamespace(generator=generator) for generator in generators])
+        self._generators = generators
+
+    def have_moved(self) -> bool:
+        """Tell whether anything may have been drawn since."""
+        then, now = self._global, RandomState.capture(map(torch.device, self._global.torch_devices))
+        states = [[state.torch_cpu, *state.torch_devices.values()] for state in (then, now)]
+        is_same = then.python == now.python and all(map(torch.equal, *states))
+        return bool(self._generators) or not is_same or not all(map(np.array_equal, then.numpy, now.numpy))
+
+    def restore(self) -> None:
+        """Go back there."""
+        self._global.restore()
+        for rewind in self._own:
+            rewind()
+
+
+class Found:
+    """Some objects as they were found, with all that they hold. Writes to tensors are a `Sandbox`'s job."""
+
+    def __init__(self, owners: Sequence[Any], devices: Iterable[torch.device]) -> None:
+        self.devices = set(devices)
+        self.held = reachable(owners)
+        self.parts = [v for v in self.held if is_part(v) or any(v is given for given in owners)]
+        self.modules = [value for value in self.parts if isinstance(value, nn.Module)]
+        self._generators = [v for v in self.held if generator_rewinds([SimpleNamespace(generator=v)])]
+        self.overrides: list[tuple[Holding, Any]] = []  # values to put in place of those found
+        self.locked: list[np.ndarray[Any, Any]] = []
+        self._undo: list[Callable[[], Any]] = []
+
+    def keep(self) -> None:
+        """Note the state to come back to."""
+        self._undo = [undo for value in self.parts for undo in _undoing(value)]
+        # A callback may enter autocast before the batch, and leave it at a later event.
+        self._undo.append(AutocastState(device.type for device in self.devices).restore)
+        # A transform may write to a view of the stored data. Small arrays are copied, and others locked.
+        room = _MAX_COPIED_BYTES
+        for array in (
+            value for value in self.held if isinstance(value, np.ndarray) and value.flags.writeable
+        ):
+            if array.nbytes <= room and not isinstance(array, np.memmap):
+                room -= array.nbytes
+                self._undo.append(partial(np.copyto, array, array.copy()))
+            else:
+                self.locked.append(array)
+
+    def streams(self) -> Streams:
+        """Note where the random streams stand."""
+        return Streams(self._generators, self.devices)
+
+    def restore(self) -> None:
+        """Put everything back but the random streams. May be called many times."""
+        for undo in self._undo:
+            undo()
+        for holding, value in self.overrides:
+            holding.set(value)
+
+
+def _undoing(value: Any) -> Iterator[Callable[[], Any]]:
+    if isinstance(value, FunctionType):
+        yield from (partial(holding.set, holding.get()) for holding in holdings_of(value))
+    elif has_attributes(value):
+        yield partial(rebind, vars(value), dict(vars(value)))
+    elif isinstance(value, list) and len(value) > MAX_CONTAINER_LENGTH:
+        yield partial(value.__delitem__, slice(len(value), None))
+    elif isinstance(value, list):
+        yield partial(list.__setitem__, value, slice(None), list(value))
+    elif isinstance(value, dict) and len(value) <= MAX_CONTAINER_LENGTH:
+        yield partial(rebind, value, dict(value))
+    elif isinstance(value, set) and len(value) <= MAX_CONTAINER_LENGTH:
+        yield partial(value.intersection_update, set(value))
+
+
+@contextmanager
+def left_as_found(owners: Sequence[Any], devices: Iterable[torch.device] = ()) -> Iterator[Found]:
+    """Undo what the block does to these objects and to the random streams, however it ends."""
+    found, undo = Found(owners, devices), ExitStack()
+    try:
+        with uninterrupted():
+            undo.callback(found.streams().restore)
+            undo.enter_context(warnings.catch_warnings(action="ignore"))
+            undo.enter_context(np.errstate(all="ignore"))
+            if found.modules:  # a callback may run the model, and even call `backward`
+                isolation = Isolation(found.modules, found.devices)
+                undo.enter_context(isolation.replaying())
+                isolation.use_stand_ins()
+            found.keep()
+            undo.callback(found.restore)
+            for array in found.locked:
+                array.flags.writeable = False
+            for array in sorted(found.locked, key=lambda array: array.base is None):
+                undo.callback(array.setflags, write=True)  # a view can only follow its base
+        yield found
+    finally:
+        with uninterrupted():
+            undo.close()
+
+
+@contextmanager
+def sandboxed(sandbox: Sandbox) -> Iterator[None]:
+    """Undo the block's writes to tensors that are older than it."""
+    try:
+        with sandbox:
+            yield
+    finally:
+        with uninterrupted():
+            sandbox.undo()
 
 
 @contextmanager
 def without_trace(*owners: Any, devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """Undo what the block does to these objects, to those that they hold, and to any tensor."""
-    held = reachable(owners)
-    objects = [value for value in held if _has_state(value)]
-    modules = [value for value in objects if isinstance(value, nn.Module)]
-    with ExitStack() as undo:
-        undo.enter_context(random_state_kept(devices))
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
-        undo.enter_context(np.errstate(all="ignore"))
-        undo.callback(Attributes(shallow=objects, deep=objects).restore)
-        if modules:
-            undo.callback(Isolation(modules, devices).restore)
-        for rewind in generator_rewinds([*objects, _Holder(held)]):
-            undo.callback(rewind)
-        _protect([value for value in held if isinstance(value, np.ndarray)], undo)
-        sandbox = Sandbox()
-        undo.callback(sandbox.undo)
-        with sandbox:
-            yield
-
-
-class _Holder:
-    """Shows values as attributes, wherever they were found."""
-
-    def __init__(self, values: list[Any]) -> None:
-        vars(self).update({str(number): value for number, value in enumerate(values)})
-
-
-def reachable(owners: Iterable[Any]) -> list[Any]:
-    """List what these objects hold, nearest first: transforms, their parts, and what functions refer to."""
-    found = list({id(owner): owner for owner in owners}.values())
-    seen = set(map(id, found))
-    for value in found:
-        for inner in _held_by(value):
-            is_plain = isinstance(inner, str | int | float | bytes | type | ModuleType | None)
-            if not is_plain and id(inner) not in seen and len(found) < _MAX_VISITED:
-                seen.add(id(inner))
-                found.append(inner)
-    return found
-
-
-def _held_by(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple | dict):
-        entries = value.values() if isinstance(value, dict) else value
-        return entries if len(value) <= MAX_CONTAINER_LENGTH else ()
-    if isinstance(value, partial):
-        return value.func, *value.args, *value.keywords.values()
-    if isinstance(value, MethodType):
-        return value.__self__, value.__func__
-    if isinstance(value, FunctionType):
-        return _used_by(value)
-    if not _has_state(value):
-        return ()
-    methods = (vars(type(value)).get(name) for name in ("__getitem__", "__call__", "forward", "before_batch"))
-    return *attributes(value).values(), *methods
-
-
-def _used_by(function: FunctionType) -> Iterator[Any]:
-    """Yield the closure's values, and the globals that are data or random generators."""
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not bound yet
-            continue
-    for name in function.__code__.co_names:
-        value = function.__globals__.get(name)
-        if isinstance(value, np.ndarray) or generator_rewinds([_Holder([value])]):
-            yield value
-
-
-def _has_state(value: Any) -> bool:
-    is_data = isinstance(value, torch.Tensor | torch.optim.Optimizer | type | list | tuple | dict)
-    return (
-        not (is_data or is_foreign(type(value))) and hasattr(type(value), "__weakref__") and _has_dict(value)
-    )
-
-
-def _has_dict(value: Any) -> bool:
-    return type(value).__dictoffset__ != 0
-
-
-def _protect(arrays: list[np.ndarray[Any, Any]], undo: ExitStack) -> None:
-    """A transform may write to a view of the stored data. Copy small arrays, and lock the others."""
-    room = _MAX_COPIED_BYTES
-    for array in arrays:
-        if not array.flags.writeable:
-            continue
-        if array.nbytes <= room and not isinstance(array, np.memmap):
-            room -= array.nbytes
-            undo.callback(np.copyto, array, array.copy())
-        else:
-            array.flags.writeable = False
-            undo.callback(array.setflags, write=True)
+    """Undo all that the block does to these objects, to tensors and to the random streams."""
+    with left_as_found(owners, devices), sandboxed(Sandbox()):
+        yield

@@ -161,12 +161,22 @@ class SavedObject:
 def _blank(packed: dict[str, Any]) -> Any:
     """Make an empty instance of the nearest loaded class, without running any of its code."""
     kind = {"dict": Kind.MAPPING, "object": Kind.OBJECT, "dataclass": Kind.OBJECT}.get(packed["is"])
-    for name in packed.get("lineage", ()) if kind else ():
-        cls = _loaded_class(name, object)
-        if cls is not None and kind_of(cls) is kind and _is_passive(cls):
+    for cls in _loaded_lineage(packed.get("lineage", ())) if kind else ():
+        if kind_of(cls) is kind and _is_passive(cls):
             with suppress(TypeError):  # abstract, or written in C
                 return next((b for b in (dict, SimpleNamespace) if issubclass(cls, b)), object).__new__(cls)
     return SavedObject() if packed["is"] == "object" else None
+
+
+def _loaded_lineage(names: Sequence[list[str]]) -> list[Any]:
+    """Find these classes. One that a function made is in no module, but its bases know of it."""
+    found: list[Any] = []
+    for name in reversed(names):
+        heirs = (heir for base in found or [object] for heir in reversed(type.__subclasses__(base)))
+        made = (heir for heir in heirs if [str(heir.__module__), heir.__name__] == name)
+        if cls := _loaded_class(name, object) or next(made, None):
+            found.insert(0, cls)
+    return found
 
 
 def _is_passive(cls: type) -> bool:

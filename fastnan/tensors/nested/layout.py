@@ -34,7 +34,7 @@ class Layout:
         n_inputs: int | None = None,  # how many of the batch's first entries are inputs
         n_rows: int | None = None,  # what the loader put in it; this settles what the shapes leave open
     ) -> None:
-        self._batch, self._n_inputs = batch, n_inputs
+        self.batch, self._n_inputs = batch, n_inputs
         self._time_first = False
         self._groups: Groups | None = None
         with as_plain_tensors():
@@ -47,12 +47,17 @@ class Layout:
             self._pieces = pieces_of(batch, n_inputs is not None, n_rows)
             self.size = self._count_rows(n_rows)
 
+    @property
+    def is_list_of_samples(self) -> bool:
+        """Whether the top level is the samples, and not the inputs and targets."""
+        return any(piece.inside and not piece.path for piece in self._pieces)
+
     def side(self, path: Path, *, entered_model: bool = True, met_weights: bool = False) -> Side:
         """Tell an input from a target: by `n_inputs`, then by name, then by position and by use."""
         if self._n_inputs is not None and path and isinstance(path[0], int):
             return "input" if path[0] < self._n_inputs else "target"
-        record = self._batch
-        if path and any(piece.inside and not piece.path for piece in self._pieces):  # a list of samples
+        record = self.batch
+        if path and self.is_list_of_samples:
             record, path = record[path[0]], path[1:]
         fields = getattr(type(record), "_fields", None) if path and isinstance(record, tuple) else None
         names = [key for key in ((fields[path[0]], *path[1:]) if fields else path) if isinstance(key, str)]
@@ -104,7 +109,7 @@ class Layout:
 
     def select(self, rows: Sequence[int]) -> Any:
         """Copy the batch with these rows only, and with what travels beside them, such as their names."""
-        return replaced(self._batch, {path: part.take(rows) for path, part in self._parts.items()})
+        return replaced(self.batch, {path: part.take(rows) for path, part in self._parts.items()})
 
     def overwritten(self, rows: Sequence[int], donors: Sequence[int]) -> Any:
         """Copy the batch, with `rows` replaced by the donors in turn."""

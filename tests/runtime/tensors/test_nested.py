@@ -154,11 +154,16 @@ def test_a_batch_comes_back_from_a_file(name, tmp_path):
     assert_same(unpack(torch.load(tmp_path / "batch.pt", weights_only=True)), batch)
 
 
-def test_an_object_whose_class_is_gone_keeps_its_attributes(monkeypatch):
+def test_a_class_that_a_function_made_is_found():
+    class Sample(batches.Plain):
+        pass
+
+    assert type(unpack(pack(Sample(samples(2))))) is Sample
+
+
+def test_an_object_whose_class_is_gone_serves_its_store():
     batch = batches.graphs(samples(4))[0]
-    packed = pack(batch)
-    for name in ("Graphs", "Graph", "Store"):
-        monkeypatch.delattr(batches, name)
+    packed = pack(batch) | {"lineage": [["elsewhere", "Graphs"]]}
     assert torch.equal(unpack(packed).x, batch.x)
 
 

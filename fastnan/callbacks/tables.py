@@ -1,0 +1,158 @@
+"""Why a table's column is non-finite. Its procs ran once, on a copy, long before the fit."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fastnan.callbacks.pipeline import transform_name
+from fastnan.diagnosis.pipeline.makers import first_bad_line, located
+from fastnan.diagnosis.pipeline.story import with_detail
+from fastnan.diagnosis.pipeline.traceless import left_as_found
+from fastnan.diagnosis.record import Diagnosis, brief
+from fastnan.diagnosis.tracing.source import Line, Owner, owner
+
+_ROWS_COMPARED = 200
+
+
+@dataclass
+class Source:
+    """Where a column's bad values began."""
+
+    items: Sequence[int]
+    values: Sequence[float]  # theirs, at that point
+    proc: str | None = None  # None: they are in the user's own table
+    lines: tuple[Line, ...] = ()
+
+
+def spoiled_statistic(table: Any, column: str) -> str | None:
+    """Say which proc has a non-finite statistic of a column, such as "Normalize's mean of age is inf"."""
+    for proc in table.procs.fs:
+        for name, noun in (("means", "mean"), ("stds", "std")):
+            statistics = vars(proc).get(name)
+            if isinstance(statistics, dict) and not np.isfinite(value := statistics.get(column, 0.0)):
+                return f"{transform_name(proc)}'s {noun} of the column {column} is {value}"
+    return None
+
+
+def explain_column(diagnosis: Diagnosis, table: Any, row_items: Sequence[int] | None) -> Diagnosis | None:
+    """Explain the first of a diagnosis's columns. None if the table holds it finite."""
+    column, items = diagnosis.columns[0], diagnosis.items
+    if not _is_bad(table.items[column]).any():
+        return None
+    statistic = spoiled_statistic(table, column)
+    source = find_source(table, column, None if statistic else items)
+    if statistic is None:
+        if source is None or source.proc is None:
+            own = [item for item in items if _is_bad(table.items[column].iloc[[item]]).any()]
+            source = Source(own, table.items[column].iloc[own].tolist())
+        if not source.items:
+            return diagnosis
+        told = replace(diagnosis, origin=_source_text(source, table, column))
+        return told if source.proc is None else _at_proc(told, source)
+    if source is not None and len(source.items) == len(table.items):
+        told = replace(diagnosis, origin=f"{statistic}, since no row of it is finite", items=())
+        return told if source.proc is None else _at_proc(told, source)
+    origin = f"{statistic}, and spoils every row"
+    hint = (
+        "replace the infinite values with NaN before making the DataLoaders, so that FillMissing fills them"
+    )
+    if source is None or not source.items:
+        where = f"df[~np.isfinite(df[{column!r}])] shows the rows behind it"
+        hint = f"{where}: drop the column if it is empty, or else {hint}"
+        return replace(diagnosis, origin=origin, hint=hint, rows=(), items=())
+    rows = tuple(row for row, item in enumerate(row_items or ()) if item in source.items)
+    origin = f"{_source_text(source, table, column)}; so {origin}"
+    told = replace(diagnosis, origin=origin, hint=hint, rows=rows, items=tuple(source.items))
+    return told if source.proc is None else _at_proc(told, source)
+
+
+def _source_text(source: Source, table: Any, column: str) -> str:
+    several = "s" * (len(source.items) > 1)
+    labels = brief(table.items.index[list(source.items)].tolist())
+    rows = f"dataset item{several} {brief(source.items)} (index {labels} in the DataFrame)"
+    place = f"the column {column} of {rows}"
+    values = " or ".join(dict.fromkeys(map(str, map(float, source.values)))).replace("nan", "NaN")
+    if source.proc is None:
+        return f"{place} is {values}"
+    where = located("", source.lines).location
+    return f"the proc {source.proc}{f' at {where}' if where else ''} made {values} in {place}"
+
+
+def _at_proc(diagnosis: Diagnosis, source: Source) -> Diagnosis:
+    hint = f"mend {source.proc}: these values were finite before it"
+    return with_detail(replace(diagnosis, hint=hint), located("", source.lines))
+
+
+def find_source(table: Any, column: str, items: Sequence[int] | None) -> Source | None:
+    """Run the procs again on the user's own DataFrame, if it is still in reach. `items` None means all."""
+    with suppress(Exception), left_as_found([table.procs]):
+        original = next((frame for frame in _callers_frames() if _is_original(frame, table)), None)
+        if original is not None:
+            return _follow(
+                table, original, column, np.arange(len(table.items)) if items is None else np.array(items)
+            )
+    return None
+
+
+def _follow(table: Any, original: pd.DataFrame, column: str, items: Any) -> Source:
+    def bad_now() -> Any:
+        return _is_bad(rows.items[column]) if column in rows.items else np.zeros(len(items), bool)
+
+    rows = table.new(original.loc[table.items.index[items]])
+    source = Source(items[bad_now()].tolist(), rows.items.get(column, pd.Series(items))[bad_now()].tolist())
+    for proc in table.procs.fs:
+        if column in vars(proc).get("means", ()) and spoiled_statistic(table, column):
+            break
+        was_bad, before = bad_now(), rows.items.copy()
+        proc(rows)
+        is_bad = bad_now()
+        found = Source(items[is_bad].tolist(), rows.items.get(column, pd.Series(items))[is_bad].tolist())
+        if (is_bad & ~was_bad).any():
+            clean = table.new(before[is_bad & ~was_bad])
+            source = replace(found, proc=transform_name(proc), lines=_line_in(proc, clean, column))
+        elif (was_bad & ~is_bad).any():  # some were filled
+            source = replace(source, items=found.items, values=found.values)
+    return source
+
+
+def _line_in(proc: Any, rows: Any, column: str) -> tuple[Line, ...]:
+    def is_bad(values: list[Any]) -> bool:
+        columns = [value for value in values if isinstance(value, pd.Series) and value.name == column]
+        return any(_is_bad(series).any() for series in (*columns, rows.items.get(column, pd.Series([0]))))
+
+    return first_bad_line(lambda: proc(rows), is_bad)
+
+
+def _callers_frames() -> Iterator[pd.DataFrame]:
+    seen, caller = set(), inspect.currentframe()
+    while caller is not None:
+        if owner(caller.f_code.co_filename) is Owner.USER:
+            for value in (*caller.f_locals.values(), *caller.f_globals.values()):
+                if issubclass(type(value), pd.DataFrame) and id(value) not in seen:
+                    seen.add(id(value))
+                    yield value
+        caller = caller.f_back
+
+
+def _is_original(frame: pd.DataFrame, table: Any) -> bool:
+    """Tell whether the procs make this very table out of a DataFrame."""
+    sample = table.items.iloc[:: max(len(table.items) // _ROWS_COMPARED, 1)]
+    if frame is table.items or len(frame) < len(table.items) or not frame.index.is_unique:
+        return False
+    try:
+        rows = table.new(frame.loc[sample.index])
+        table.procs(rows)
+        names = list(table.all_col_names)
+        made, kept = (part[names].to_numpy(float) for part in (rows.items, sample))
+    except Exception:  # another table altogether
+        return False
+    return bool(np.isfinite(kept).any() and np.allclose(made, kept, rtol=1e-3, atol=1e-4, equal_nan=True))
+
+
+def _is_bad(column: pd.Series) -> Any:
+    return ~np.isfinite(pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan))

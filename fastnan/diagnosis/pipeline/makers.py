@@ -1,0 +1,168 @@
+"""Tell whether one stage made the non-finite values that leave it, and at which line."""
+
+import re
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from fastnan.diagnosis.investigation import follow, investigate
+from fastnan.diagnosis.pipeline import statistics
+from fastnan.diagnosis.pipeline.census import copied, spoiled_in
+from fastnan.diagnosis.pipeline.stages import Runner, Sighting, Visit
+from fastnan.diagnosis.record import Diagnosis
+from fastnan.diagnosis.replay.replayer import Replayer
+from fastnan.diagnosis.tracing.origins import Birth, Stored
+from fastnan.diagnosis.tracing.source import Line, Owner, cell_name, context_of, mention, owner, text_of
+from fastnan.tensors.nested import Path, tensors_with_paths
+
+Wanted = Collection[Path] | None  # the parts of a stage's output that matter; None for all
+
+_NUMPY_HINTS = {
+    r"overflow.* cast": "scale the values down, or keep a wider dtype",
+    r"overflow": "scale or clip the values first",
+    r"zero.* log": "the input is 0 there: add a small number to it, or treat those values apart",
+    r"invalid.* (log|sqrt|power)": "the input is negative there: find out why, or treat those values apart",
+    r"divide$": "the denominator is 0 there, as a constant item's range or std is: treat that case apart",
+}
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """The values were there before the stage."""
+
+    wanted: Wanted = None
+
+
+@dataclass(frozen=True)
+class Made:
+    """The stage made them."""
+
+    detail: Diagnosis  # its line, cause and hint, as far as they are known; its rows are the stage's own
+    transform: str | None = None  # the one at work at that line
+    is_held: bool = False  # they come from a table or a statistic that the stage holds
+
+
+def holds(value: Any, wanted: Wanted) -> bool:
+    """Tell whether the wanted parts of a value are non-finite."""
+    return any(wanted is None or path in wanted for path in spoiled_in(value))
+
+
+def judge(runner: Runner, visit: Visit, wanted: Wanted, controls: Sequence[Visit] = ()) -> Made | Inherited:
+    """Follow the stage's bad output back. `controls` are its visits by items that came out sound."""
+    is_source = visit.stage.role == "dataset"
+    start = _traced_start(runner, visit, wanted)
+    if isinstance(start, Stored) and start.holder == "batch":
+        return Inherited([start.path[1:]])
+    is_from_outside = (
+        isinstance(start, Birth) and start.operator == "lift_fresh" and not start.site.says("nan")
+    )
+    if isinstance(start, Birth) and not is_from_outside and (detail := _diagnosed(runner, visit, wanted)):
+        at_line = (
+            s for s in visit.spoiled if not detail.line or Line(detail.file or "", detail.line) in s.lines
+        )
+        return Made(detail, next((sighting.transform for sighting in at_line), None))
+    if spoiled_in(visit.before):
+        return Inherited()
+    harmless = {sighting.lines for control in controls for sighting in control.complaints}
+    for complaint in visit.complaints:
+        if complaint.lines not in harmless and not (is_source and complaint.operand is not None):
+            return Made(_in_numpy(complaint), complaint.transform)
+    if is_source:
+        return Inherited()
+    return _held(runner, visit, wanted) or Made(located("", _first_bad_line(runner, visit)))
+
+
+def _in_numpy(complaint: Sighting) -> Diagnosis:
+    hint = next((hint for pattern, hint in _NUMPY_HINTS.items() if re.search(pattern, complaint.what)), None)
+    return replace(located(f'NumPy reported "{complaint.what}"', complaint.lines), hint=hint)
+
+
+def _step(runner: Runner, visit: Visit, wanted: Wanted) -> Callable[[nn.Module, Any], Any]:
+    def step(model: nn.Module, batch: tuple[Any]) -> Any:
+        runner.found.restore()
+        visit.streams.restore()
+        found = tensors_with_paths(visit.stage.run(copied(batch[0], with_tensors=False)))
+        chosen = [tensor for path, tensor in found if wanted is None or path in wanted]
+        return {str(n): t.sum() if t.is_complex() else t.float().sum() for n, t in enumerate(chosen)} or 0.0
+
+    return step
+
+
+def _traced_start(runner: Runner, visit: Visit, wanted: Wanted) -> Birth | Stored | None:
+    model, batch = nn.ModuleList(runner.found.modules), (visit.before,)
+    replayer = Replayer(model, _step(runner, visit, wanted), batch, backward=False)
+    failure = replayer.failure(batch)
+    trace = follow(replayer, failure) if failure and not failure.error else None
+    return trace.origin.start if trace else None
+
+
+def _diagnosed(runner: Runner, visit: Visit, wanted: Wanted) -> Diagnosis | None:
+    model, step = nn.ModuleList(runner.found.modules), _step(runner, visit, wanted)
+    return investigate(model, step, (visit.before,), n_inputs=1, with_rows=False, backward=False)
+
+
+def _held(runner: Runner, visit: Visit, wanted: Wanted) -> Made | None:
+    holdings = statistics.guilty_holdings(runner.found, lambda: not holds(runner.again(visit), wanted))
+    if not holdings:
+        return None
+    detail = located(statistics.describe(holdings[0]), first_lines(visit.spoiled))
+    return Made(replace(detail, hint=f"mend the code that computes {holdings[0].label}"), is_held=True)
+
+
+def first_lines(sightings: Sequence[Sighting]) -> tuple[Line, ...]:
+    """The lines of the first sighting, if there is one."""
+    return sightings[0].lines if sightings else ()
+
+
+def _first_bad_line(runner: Runner, visit: Visit) -> tuple[Line, ...]:
+    return first_bad_line(lambda: runner.again(visit), lambda values: bool(spoiled_in(values)))
+
+
+def first_bad_line(run: Callable[[], Any], is_bad: Callable[[list[Any]], bool]) -> tuple[Line, ...]:
+    """Find the user's line after which a variable is first non-finite. pandas and Python do not complain."""
+    found: list[Line] = []
+
+    def watch(frame: FrameType, event: str, result: Any) -> Any:
+        if found or owner(frame.f_code.co_filename) is not Owner.USER:
+            return None
+        previous: list[int] = []
+
+        def step(frame: FrameType, event: str, result: Any) -> Any:
+            values = [value for name, value in frame.f_locals.items() if name != "self"]
+            if previous and not found and is_bad([*values, result if event == "return" else None]):
+                found.append(Line(frame.f_code.co_filename, previous[-1]))
+            previous[:] = [frame.f_lineno]
+            return None if found else step
+
+        return step
+
+    debugger = sys.gettrace()
+    sys.settrace(watch)
+    try:
+        run()
+    finally:
+        sys.settrace(debugger)
+    return tuple(found)
+
+
+def located(cause: str, lines: Sequence[Line]) -> Diagnosis:
+    """Start a diagnosis at the innermost of these lines."""
+    if not lines:
+        return Diagnosis("forward", cause)
+    line, own = lines[0], next((line for line in lines if owner(line.file) is Owner.USER), lines[0])
+    start, context = context_of(line)
+    return Diagnosis(
+        "forward",
+        cause,
+        file=line.file,
+        line=line.number,
+        source=text_of(line),
+        cell=cell_name(line.file),
+        context=context,
+        context_start=start,
+        mentions=() if own == line else (mention("called from", own),),
+    )

@@ -1,0 +1,185 @@
+"""A data pipeline as a list of stages, and one watched run of a stage."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fastnan.diagnosis.pipeline.census import copied, spoiled_in
+from fastnan.diagnosis.pipeline.traceless import Found, Streams, sandboxed
+from fastnan.diagnosis.replay.operators import UNINITIALISED, Operator, tensors_among
+from fastnan.diagnosis.replay.sandbox import Sandbox
+from fastnan.diagnosis.tracing.source import Line, Owner, owner
+from fastnan.tensors.values import is_finite
+
+_TRANSFORM_METHODS = ("encodes", "__call__", "forward", "apply", "transform")
+_WRAPPERS = (
+    "Compose",
+    "Pipeline",
+    "Sequential",
+    "Lambda",
+    "Transform",
+    "RandomApply",
+    "OpOverload",
+    "Function",
+)
+_NUMERIC_LIBRARIES = ("numpy", "pandas", "scipy")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step from stored data to the model's input."""
+
+    role: str  # such as "batch transform"
+    name: str
+    run: Callable[[Any], Any]
+    takes_samples: bool = False  # it collates a list of them
+
+    def __str__(self) -> str:
+        return f"the {self.role} {self.name}"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The way from dataset indices to a batch."""
+
+    dataset: Any
+    load: Callable[[int], Any]
+    collate: Stage  # from a list of items
+    item_stages: Sequence[Stage] = ()
+    batch_stages: Sequence[Stage] = ()
+    owners: Sequence[Any] = ()  # the objects that the stages may change
+    label: Callable[[int], str | None] = lambda item: None  # such as its file's name
+
+    @property
+    def source(self) -> Stage:
+        """The first stage."""
+        return Stage("dataset", type(self.dataset).__name__, self.load)
+
+
+def name_of(function: Any) -> str:
+    """Name a function, or a callable object by its class."""
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", None) or type(function).__name__)
+
+
+class Sighting(NamedTuple):
+    """A place at which a run met non-finite values."""
+
+    lines: tuple[Line, ...]  # innermost first, without those of frameworks
+    transform: str | None
+    what: str  # the operator, or NumPy's complaint
+    operand: Tensor | None = None  # the non-finite values that were already at hand
+
+
+@dataclass
+class Visit:
+    """What one stage made of one value."""
+
+    stage: Stage
+    before: Any
+    streams: Streams
+    after: Any = None
+    spoiled: list[Sighting] = field(default_factory=list)  # torch's operators with a non-finite result
+    reduced: list[Sighting] = field(default_factory=list)  # those that took a statistic of such values
+    complaints: list[Sighting] = field(default_factory=list)  # NumPy's
+
+
+class Runner:
+    """Runs stages under watch. Only the random streams move on from one trial to the next."""
+
+    def __init__(self, found: Found) -> None:
+        self.found = found
+        self._visit: Visit | None = None
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Undo the block's writes."""
+        try:
+            with (
+                sandboxed(Sandbox(self._watch)),
+                np.errstate(all="log", under="ignore", call=self),
+            ):
+                yield
+                streams = self.found.streams()
+            streams.restore()
+        finally:
+            self.found.restore()
+
+    def chain(self, stages: Sequence[Stage], value: Any) -> list[Visit]:
+        """Pass a value through stages, within a trial."""
+        visits = []
+        for stage in stages:
+            visit, own = Visit(stage, value, self.found.streams()), copied(value)
+            self._visit = visit
+            try:
+                result = _call_stage(stage, own)
+            finally:
+                self._visit = None
+            visit.after = value = copied(result)  # it may be a view of memory that the trial puts back
+            visits.append(visit)
+        return visits
+
+    def again(self, visit: Visit) -> Any:
+        """Run a stage as it ran before."""
+        visit.streams.restore()
+        with self.trial():
+            return self.chain([visit.stage], visit.before)[0].after
+
+    def _watch(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator.function(*args, **kwargs)
+        visit, outputs = self._visit, list(tensors_among([result]))
+        if (
+            visit is None
+            or operator.is_view
+            or operator.name in UNINITIALISED
+            or all(map(is_finite, outputs))
+        ):
+            return result
+        visit.spoiled.append(sighting := _sighting(operator.name))
+        operands = [tensor for tensor in tensors_among(args) if not is_finite(tensor)]
+        if operands and outputs[0].numel() < operands[0].numel() and "index" not in operator.name:
+            visit.reduced.append(sighting._replace(operand=operands[0].detach().clone()))
+        return result
+
+    def write(self, message: str) -> None:
+        """Take one of NumPy's complaints, such as "Warning: divide by zero encountered in log"."""
+        if (visit := self._visit) is not None:
+            self._visit = None
+            visit.complaints.append(_sighting(message.removeprefix("Warning: ").strip(), with_locals=True))
+            self._visit = visit
+
+
+def _call_stage(stage: Stage, value: Any) -> Any:
+    """Frames outside this one are never blamed."""
+    return stage.run(value)
+
+
+def _sighting(what: str, with_locals: bool = False) -> Sighting:
+    frames, frame = [], inspect.currentframe()
+    while frame is not None and frame.f_code is not _call_stage.__code__:
+        if not str(frame.f_globals.get("__name__")).startswith(_NUMERIC_LIBRARIES):
+            frames.append(frame)
+        frame = frame.f_back
+    own = [frame for frame in frames if owner(frame.f_code.co_filename) is not Owner.FRAMEWORK]
+    values = [v for v in own[0].f_locals.values() if hasattr(v, "shape")] if with_locals and own else []
+    lines = tuple(Line(frame.f_code.co_filename, frame.f_lineno) for frame in own)
+    return Sighting(lines, _transform_among(frames, own), what, next(iter(spoiled_in(values).values()), None))
+
+
+def _transform_among(frames: list[FrameType], own: list[FrameType]) -> str | None:
+    """Name the innermost transform, or else the outermost of the user's functions that the dataset called."""
+    for frame in frames:
+        subject = frame.f_locals.get("self") if frame.f_code.co_name in _TRANSFORM_METHODS else None
+        is_ours = str(frame.f_globals.get("__name__")).startswith(("fastnan.", "plum.", "torch._"))
+        if subject is not None and not is_ours and type(subject).__name__ not in _WRAPPERS:
+            return type(subject).__name__
+    names = (frame.f_code.co_name for frame in reversed(own) if owner(frame.f_code.co_filename) is Owner.USER)
+    return next((name for name in names if name == "<lambda>" or not name.startswith(("__", "<"))), None)

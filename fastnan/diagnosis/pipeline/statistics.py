@@ -1,0 +1,79 @@
+"""Find a stored statistic or table that spoils what passes by, by mending it and trying again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fastnan.diagnosis.pipeline.census import damage_of, spoiled_in
+from fastnan.diagnosis.pipeline.holdings import Holding, holdings_of
+from fastnan.diagnosis.pipeline.traceless import Found
+from fastnan.tensors.nested.containers import rebuilt
+from fastnan.tensors.snapshot import MAX_CONTAINER_LENGTH
+from fastnan.tensors.values import remade
+
+_MAX_ELEMENTS = 2**18
+_MAX_HOLDERS = 8
+
+
+def guilty_holdings(found: Found, is_cured: Callable[[], bool]) -> list[Holding]:
+    """Return the non-finite values of the first holder whose mending cures the fault."""
+    lengths = set()
+    for part in found.parts:
+        if hasattr(type(part), "__getitem__") and not isinstance(part, list | tuple | dict):
+            with suppress(Exception):
+                lengths.add(len(part))
+    suspects = [h for part in found.parts for h in holdings_of(part) if _is_suspect(h, lengths)]
+    holders = [list(group) for _, group in groupby(suspects, lambda holding: id(holding.holder))]
+    for holdings in holders[:_MAX_HOLDERS]:
+        with mended(found, holdings):
+            if is_cured():
+                return holdings
+    return []
+
+
+def _is_suspect(holding: Holding, lengths: set[int]) -> bool:
+    value = holding.get()
+    if isinstance(value, Tensor | np.ndarray):
+        is_the_data = value.ndim and len(value) in lengths and hasattr(type(holding.holder), "__getitem__")
+        is_small = np.prod(value.shape) <= _MAX_ELEMENTS and not is_the_data
+    else:
+        is_small = isinstance(value, list | tuple) and len(value) <= MAX_CONTAINER_LENGTH
+        is_small = isinstance(value, float | np.floating) or (is_small and all(map(_is_number, value)))
+    return bool(is_small and spoiled_in(value))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | int | np.number) or getattr(value, "ndim", None) == 0
+
+
+@contextmanager
+def mended(found: Found, holdings: Sequence[Holding]) -> Iterator[None]:
+    """Put ones in place of the holdings' non-finite values, in each trial of the block."""
+    originals = [(holding, holding.get()) for holding in holdings]
+    found.overrides = [(holding, _with_ones(value)) for holding, value in originals]
+    try:
+        found.restore()
+        yield
+    finally:
+        found.overrides = []
+        for holding, value in originals:
+            holding.set(value)
+
+
+def _with_ones(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return remade(value, lambda tensor: tensor.nan_to_num(1, 1, 1))
+    if isinstance(value, list | tuple):
+        return rebuilt(value, dict(enumerate(map(_with_ones, value))))
+    return np.nan_to_num(value, nan=1, posinf=1, neginf=1)
+
+
+def describe(holding: Holding) -> str:
+    """Say what is wrong with a holding."""
+    value = holding.get()
+    values = np.array([float(number) for number in value]) if isinstance(value, list | tuple) else value
+    return f"{holding.label} holds {damage_of(spoiled_in(values)[()])}"

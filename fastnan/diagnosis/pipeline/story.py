@@ -1,0 +1,135 @@
+"""What an inquiry into the pipeline found, in the words of a diagnosis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fastnan.diagnosis.pipeline.census import damage_of, spoiled_in
+from fastnan.diagnosis.pipeline.makers import Made, Wanted, located
+from fastnan.diagnosis.pipeline.stages import Stage, Visit
+from fastnan.diagnosis.record import Diagnosis, brief
+from fastnan.tensors.nested import Rows, spell
+
+
+class Spread(NamedTuple):
+    """A stage that turned a few bad rows into many."""
+
+    by: str
+    n_rows: int
+    is_statistic: bool
+    detail: Diagnosis
+
+
+@dataclass
+class Story:
+    """Each finding replaces the last, so that an inquiry can stop anywhere."""
+
+    rows: Rows
+    row_items: Sequence[int] | None = None
+    channels_first: bool = False
+    items: tuple[int, ...] = ()
+    origin: str | None = None
+    hint: str | None = None
+    detail: Diagnosis | None = None  # the line to blame
+    spread: Spread | None = None
+
+    def blame(self, items: Sequence[int]) -> None:
+        """These items are at fault, and so are their rows only. Without any, the rows stay the bad ones."""
+        self.items = tuple(items)
+        if items and self.row_items:
+            self.rows = tuple(row for row, item in enumerate(self.row_items) if item in items)
+        elif items and self.spread:
+            self.rows = ()
+
+    def came_after_loading(self, callbacks: Sequence[Stage]) -> None:
+        """The loader's batch was finite."""
+        suspects = f", such as {brief([stage.name for stage in callbacks])}" if callbacks else ""
+        self.origin = (
+            f"the batch was finite as loaded, so a before_batch callback made it non-finite{suspects}"
+        )
+        self.hint, self.items = "look at what the callback computes; the data is not at fault", ()
+
+    def came_out_finite(self, attempts: int) -> None:
+        """Loading the items again did not show the fault."""
+        if attempts > 1:
+            self.origin = f"its items were finite in {attempts} more runs of the loader"
+            self.hint = "look at random transforms, and at code between the loader and the step"
+        else:
+            self.origin = "its items are finite when they are loaded again"
+            self.hint = "look at code between the loader and the step, and at data that changes as it is read"
+        self.items = ()
+
+    def made(self, stage: Stage, made: Made) -> None:
+        """A stage made the values."""
+        detail, maker = made.detail, _maker(stage, made.transform)
+        where = "".join(
+            [f" in {detail.op}" if detail.op else "", f" at {detail.location}" if detail.line else ""]
+        )
+        self.origin = f"{maker} made it{where}" + (f": {detail.cause}" if detail.cause else "")
+        self.hint = detail.hint or f"mend {maker}: the values were finite before it"
+        self.detail, self.items = detail, ()
+
+    def stored(self, item: str, visit: Visit, wanted: Wanted) -> None:
+        """The dataset gives the values. It may have smeared one over the item, with a statistic of that."""
+        seen = next((one for one in (*visit.reduced, *visit.complaints) if one.operand is not None), None)
+        if seen is not None and seen.operand is not None:
+            maker, damage = _maker(visit.stage, seen.transform), damage_of(seen.operand, self.channels_first)
+            self.origin = f"{item} holds {damage} before {maker}, which spreads it"
+            self.hint, self.detail = (
+                f"fill or drop the missing values before {maker}",
+                located("", seen.lines),
+            )
+            return
+        spoiled = spoiled_in(visit.after)
+        path = next((path for path in spoiled if path in (wanted or ())), next(iter(spoiled)))
+        part = f" in {spell('item', path)}" if path else ""
+        self.origin = (
+            f"{item} holds {damage_of(spoiled[path], self.channels_first)}{part}, as the dataset gives it"
+        )
+
+    def spoiled_by(self, label: str, damage: str, detail: Diagnosis) -> None:
+        """A stored statistic spoils every item."""
+        self.origin, self.detail, self.items = f"{damage}, and spoils every item", detail, ()
+        self.hint, self.rows = f"compute {label} from finite values only", ()
+
+    def behind(self, items: tuple[int, ...], n_read: int, n_items: int) -> None:
+        """These items are non-finite even without that statistic."""
+        among = "" if n_read == n_items else f" among the first {n_read} of {n_items}"
+        if items:
+            subject = (
+                f"dataset item {items[0]} is" if len(items) == 1 else f"dataset items {brief(items)} are"
+            )
+            self.origin = f"{self.origin}; {subject} non-finite even without it{among}"
+            self.hint = f"fill or drop the bad values first, then {self.hint}"
+            self.blame(items)
+        else:
+            self.origin = f"{self.origin}; no item{among} is non-finite without it"
+
+    def told(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Put it all into the diagnosis."""
+        origin, hint, detail = self.origin, self.hint, self.detail
+        if (spread := self.spread) is not None:
+            where = f" at {spread.detail.location}" if spread.detail.line else ""
+            means = " through a statistic of the batch" if spread.is_statistic else ""
+            spreading = f"{spread.by}{where} spread it to {spread.n_rows} rows{means}"
+            origin = f"{origin or 'only some rows were non-finite as loaded'}; {spreading}"
+            if detail is None:
+                detail = spread.detail
+                hint = hint or f"fill or drop the missing values before {spread.by}"
+        told = replace(diagnosis, rows=self.rows, items=self.items, origin=origin or diagnosis.origin)
+        return told if hint is None else with_detail(replace(told, hint=hint), detail)
+
+
+def _maker(stage: Stage, transform: str | None) -> str:
+    if stage.role != "dataset":
+        return str(stage)
+    return f"the transform {transform}" if transform else f"{stage.name}.__getitem__"
+
+
+def with_detail(diagnosis: Diagnosis, detail: Diagnosis | None) -> Diagnosis:
+    """Give a diagnosis another one's line, with what was tried there."""
+    if detail is None:
+        return diagnosis
+    names = ("file", "line", "source", "cell", "context", "context_start", "op", "rule", "fix_tried")
+    mentions = detail.mentions if detail.line else diagnosis.mentions
+    return replace(diagnosis, mentions=mentions, **{name: getattr(detail, name) for name in names})
