@@ -55,6 +55,9 @@ class Finding:
         found = self.diagnosis
         lines = [f"{found.location or found.place}  {_cut(found.source or '')}".rstrip()]
         lines.append(f"when {self.edge}: {found.cause}")
+        # A root cause that quotes no code is in the data or the weights, and only repeats the edge.
+        if found.origin and "`" in found.origin:
+            lines.append(f"root cause: {found.origin}")
         if found.hint:
             lines.append(f"{found.fix_label}: {found.hint}" + (f"   [{found.rule}]" if found.rule else ""))
         return "\n".join(map(printable, lines))

@@ -37,7 +37,8 @@ def recipes_for(field: Field, markers: Mapping[int, str]) -> list[Recipe]:
         case "mask":
             return [*_of_masks(field.domain, shape), *_of_markers(markers, shape)]
         case "whole":
-            return [*_of_markers(markers, shape), *_of_whole_numbers(field, shape), *_of_padding(field)]
+            plain_ones = (*_of_markers(markers, shape), *_of_whole_numbers(field, shape))
+            return [*plain_ones, *_of_spans(field), *_of_padding(field)]
     is_uniform = field.is_target or shape.size == 1
     return [*_of_levels(field.domain, shape, is_uniform), *_of_vectors(field, shape), *_of_matrices(field)]
 
@@ -123,6 +124,21 @@ def _of_whole_numbers(field: Field, shape: _Shape) -> Iterator[Recipe]:
     if shape.size > 1:
         for index in shape.indices:
             yield Recipe("holds a 0", _set(0, shape.component(index)), Family.VALUE)
+
+
+def _of_spans(field: Field) -> Iterator[Recipe]:
+    spans = field.values
+    if not field.domain.structure("box"):
+        return
+    yield Recipe("is a box or span of no width", _collapse_box)
+    # If some end where they start, the end is included, and so an empty one ends before it starts.
+    if spans.shape[-1] == 2 and (spans[..., 0] == spans[..., 1]).any():
+        yield Recipe("holds a span of length 0", _empty_last_span, is_vouched_for=True)
+
+
+def _empty_last_span(sample: Tensor) -> None:
+    span = sample.view(-1, 2)[-1]
+    span[1] = (span[0] - 1).clamp(min=0)
 
 
 def _of_padding(field: Field) -> Iterator[Recipe]:

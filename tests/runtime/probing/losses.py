@@ -194,6 +194,15 @@ def mean_over_lengths(mended):
     return nn.GRU(4, 3, batch_first=True), step, batch
 
 
+@broken_when("a span of length 0")
+def mean_over_spans(mended):
+    def step(model, batch):
+        inside = (torch.arange(6) >= batch[1][..., :1]) & (torch.arange(6) <= batch[1][..., 1:])
+        return (inside.float() @ model(batch[0]) / inside.sum(2, True).clamp(min=mended)).sum()  # culprit
+
+    return mlp(4, 2), step, (randn(4, 6, 4), torch.tensor([[0, 1], [2, 2], [3, 5]]).repeat(4, 1, 1))
+
+
 @broken_when("equals its prediction")
 def packed_sequences(mended):
     def step(model, batch):

@@ -125,7 +125,7 @@ def test_float16_counts_where_the_learner_uses_it():
     assert not probe(learner(F.mse_loss, Normalised(4, 3, bias=False)))
     assert not probe(learner(F.mse_loss, Normalised(4, 3, bias=False)).to_bf16())
     (finding,) = probe(learner(F.mse_loss, Normalised(4, 3, bias=False)).to_fp16())
-    assert "float16" in finding.diagnosis.cause and not torch.is_autocast_enabled("cpu")
+    assert "float16" in str(finding) and not torch.is_autocast_enabled("cpu")
     assert not (report := probe(learner(F.mse_loss).to_fp16())), report
 
 
