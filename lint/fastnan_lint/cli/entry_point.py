@@ -1,5 +1,6 @@
 """The entry point: signals, streams and exit codes around the command."""
 
+import errno
 import gc
 import io
 import os
@@ -46,6 +47,8 @@ def _run(argv: Sequence[str]) -> int:
         status = run_command(parse_arguments(argv))
         sys.stdout.flush()
     except (UsageError, OSError) as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise MemoryError from None
         if not isinstance(error, BrokenPipeError):  # as after `| head`, which needs no comment
             print(f"fastnan-lint: error: {printable(str(error))}", file=sys.stderr)
         _drop_unwritable_output()
