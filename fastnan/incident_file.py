@@ -125,7 +125,7 @@ class SavedIncident:
         original = self.incident.diagnosis
         if original is None or original.phase != found.phase:
             return found
-        if found.phase in ("input", "target") and original.cause == found.cause:
+        if found.phase in ("input", "target") and original.cause.startswith(found.cause):
             return original  # the pipeline that made the batch is not in the file
         if original.line is None and (original.op, original.cause, original.rows) == (
             found.op,

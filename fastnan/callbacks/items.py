@@ -71,7 +71,9 @@ class _ItemTracker:
             return drawn if len(drawn) == n_rows else None
         try:
             passes_indices = self.passes_indices
-            with without_trace(source):
+            with without_trace(source) as state:
+                if not state.can_rewind:
+                    return None
                 if passes_indices:
                     found = _indices_read(source, drawn)
                     return found if found is not None and len(found) == n_rows else None

@@ -25,15 +25,15 @@ class LearnerSamples:
     """Follows the batches of one fit."""
 
     def __init__(self, learn: Learner) -> None:
-        self._learn = learn
+        self._learn, self._is_training = learn, False
         self._callbacks: list[Callback] = []  # those that may change the running batch
         self._loaded = KeptBatch({weight.device for weight in learn.model.parameters()}, for_replay=True)
 
     def before_callbacks(self) -> None:
         """Keep the batch as it was loaded, if any callback may change it."""
         learn = self._learn
-        if learn.iter == 0:
-            self._callbacks = changing_callbacks(learn)
+        if learn.iter == 0 or learn.training != self._is_training:
+            self._callbacks, self._is_training = changing_callbacks(learn), learn.training
         if self._callbacks:
             self._loaded.was_overwritten()
             self._loaded.keep((*learn.xb, *learn.yb), len(learn.xb))

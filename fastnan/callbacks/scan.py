@@ -198,7 +198,7 @@ def _behind_spoiled_statistic(
             )
         )
         with statistics.mended(state, holdings):
-            return scan(None)
+            return state.window.call(scan, None)
 
 
 def _behind_spoiled_columns(table: Any, found: list[Place]) -> list[Place]:

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from fastnan.diagnosis.replay.replayer import Replayer, Symptom
-from fastnan.tensors.nested import Layout
-from fastnan.tensors.nested import Rows as Rows
-from fastnan.tensors.nested import marked as marked
+from fastnan.tensors.nested import Layout, Rows, marked
 
 # A forward pass costs about a third of a step.
 _FORWARD_TRIALS, _FULL_TRIALS = 48, 20

@@ -82,8 +82,9 @@ class ItemTracker:
         if self._matched[0] is not drawn or self._matched[1] != n_rows:
             self._matched = (drawn, n_rows, None)
             # The dataset may only work in a worker.
-            with suppress(Exception), without_trace(loader.dataset, loader.collate_fn):
-                self._matched = (drawn, n_rows, items_by_row(self.load, loader.collate_fn, drawn, n_rows))
+            with suppress(Exception), without_trace(loader.dataset, loader.collate_fn) as found:
+                if found.can_rewind:
+                    self._matched = (drawn, n_rows, items_by_row(self.load, loader.collate_fn, drawn, n_rows))
         return self._matched[2]
 
     def drawn(self, batch_number: int) -> Drawn:

@@ -60,7 +60,8 @@ class Responder:
     def cancel_batch(self, with_predictions: bool = True) -> None:
         """Put the running batch into the history, and undo it."""
         fit, batch = self._fit, self._fit.kept.batch
-        parts = tuple(batch) if type(batch) in (tuple, list) else (batch,)
+        has_parts = type(batch) in (tuple, list) and not fit.kept.layout().is_list_of_samples
+        parts = tuple(batch) if has_parts else (batch,)
         split = max(len(parts) - 1, 1) if fit.kept.n_inputs is None else fit.kept.n_inputs
         predictions = fit.loop.predictions() if with_predictions else None
         fit.journal.history.last_batch = FailedBatch(

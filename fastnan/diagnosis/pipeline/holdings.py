@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
 from functools import partial
+from io import IOBase
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class Holding(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The name, as its owner's code would not need to spell it out."""
+        """Its name, after its holder's class."""
         return (
             self.name
             if isinstance(self.holder, FunctionType)
@@ -67,7 +68,25 @@ def is_part(value: Any) -> bool:
     if not has_attributes(value) or cls.__module__.startswith("fastnan."):
         return False
     acts = callable(value) or any(hasattr(cls, name) for name in ("__getitem__", "transform"))
-    return acts or _is_users(getattr(sys.modules.get(cls.__module__), "__file__", None))
+    return acts or _is_users_class(cls)
+
+
+def holds_a_stream(value: Any) -> bool:
+    """Tell whether one of the user's objects or functions has an iterator or a queue, other than a file."""
+    # fastai's own loader keeps an iterator, which it never reads if it has indices.
+    if not (isinstance(value, FunctionType) or _is_users_class(type(value))) or hasattr(
+        type(value), "do_item"
+    ):
+        return False
+    kinds = (type(holding.get()) for holding in holdings_of(value))
+    return any(
+        (issubclass(kind, Iterator) or hasattr(kind, "get_nowait")) and not issubclass(kind, IOBase)
+        for kind in kinds
+    )
+
+
+def _is_users_class(cls: type) -> bool:
+    return _is_users(getattr(sys.modules.get(cls.__module__), "__file__", None))
 
 
 def has_attributes(value: Any) -> bool:

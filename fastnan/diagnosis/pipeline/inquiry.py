@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from fastnan.diagnosis.pipeline import statistics
 from fastnan.diagnosis.pipeline.arrival import Arrival, items_of
@@ -24,7 +25,11 @@ def explain_arrival(diagnosis: Diagnosis, arrival: Arrival) -> Diagnosis:
         # A pipeline may refuse to run here, and a failed explanation must never cost the run.
         with suppress(Exception):
             inquiry.conduct()
-    return inquiry.story.told(diagnosis)
+    told, doubt = inquiry.story.told(diagnosis), arrival.layout(arrival.batch).doubt
+    is_in_doubt = inquiry.path is not None and doubt and not diagnosis.rows
+    return (
+        replace(told, cause=f"{told.cause}; no row of the batch is named: {doubt}") if is_in_doubt else told
+    )
 
 
 class _Inquiry:
@@ -57,7 +62,8 @@ class _Inquiry:
             return
         if arrival.pipeline is not None and arrival.drawn:
             with left_as_found([arrival.pipeline.dataset, *arrival.pipeline.owners], self._devices) as found:
-                self._blame_loader(Reloader(arrival.pipeline, Runner(found)))
+                if found.can_rewind:
+                    self._blame_loader(Reloader(arrival.pipeline, Runner(found)))
 
     def _came_bad(self) -> bool:
         """Tell whether the tensor at fault was non-finite before any callback."""
@@ -74,6 +80,8 @@ class _Inquiry:
             self.story.came_after_loading(arrival.callbacks)
         if arrival.callbacks and arrival.random_state is not None:
             with suppress(Exception), left_as_found(arrival.callback_owners, self._devices) as found:
+                if not found.can_rewind:
+                    return not self._came_bad()
                 runner = Runner(found)
                 arrival.random_state.restore()
                 with runner.trial():

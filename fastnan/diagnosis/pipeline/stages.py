@@ -120,7 +120,7 @@ class Runner:
             visit, own = Visit(stage, value, self.found.streams()), copied(value)
             self._visit = visit
             try:
-                result = _call_stage(stage, own)
+                result = self.found.window.call(_call_stage, stage, own)
             finally:
                 self._visit = None
             visit.after = value = copied(result)  # it may be a view of memory that the trial puts back

@@ -11,8 +11,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastnan.diagnosis.pipeline.holdings import Holding, has_attributes, holdings_of, is_part, reachable
+from fastnan.diagnosis.pipeline.holdings import (
+    Holding,
+    has_attributes,
+    holdings_of,
+    holds_a_stream,
+    is_part,
+    reachable,
+)
 from fastnan.diagnosis.replay.isolation import Isolation
+from fastnan.diagnosis.replay.pauses import Window
 from fastnan.diagnosis.replay.sandbox import Sandbox
 from fastnan.tensors.autocast import AutocastState
 from fastnan.tensors.interrupts import uninterrupted
@@ -49,6 +57,7 @@ class Found:
 
     def __init__(self, owners: Sequence[Any], devices: Iterable[torch.device]) -> None:
         self.devices = set(devices)
+        self.window = Window()  # for calls that may take long
         self.held = reachable(owners)
         self.parts = [v for v in self.held if is_part(v) or any(v is given for given in owners)]
         self.modules = [value for value in self.parts if isinstance(value, nn.Module)]
@@ -72,6 +81,11 @@ class Found:
                 self._undo.append(partial(np.copyto, array, array.copy()))
             else:
                 self.locked.append(array)
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether running them again costs nothing. What is taken from a stream cannot be put back."""
+        return not any(map(holds_a_stream, self.parts))
 
     def streams(self) -> Streams:
         """Note where the random streams stand."""
@@ -102,42 +116,35 @@ def _undoing(value: Any) -> Iterator[Callable[[], Any]]:
 
 @contextmanager
 def left_as_found(owners: Sequence[Any], devices: Iterable[torch.device] = ()) -> Iterator[Found]:
-    """Undo what the block does to these objects and to the random streams, however it ends."""
-    found, undo = Found(owners, devices), ExitStack()
-    try:
-        with uninterrupted():
-            undo.callback(found.streams().restore)
-            undo.enter_context(warnings.catch_warnings(action="ignore"))
-            undo.enter_context(np.errstate(all="ignore"))
-            if found.modules:  # a callback may run the model, and even call `backward`
-                isolation = Isolation(found.modules, found.devices)
-                undo.enter_context(isolation.replaying())
-                isolation.use_stand_ins()
-            found.keep()
-            undo.callback(found.restore)
-            for array in found.locked:
-                array.flags.writeable = False
-            for array in sorted(found.locked, key=lambda array: array.base is None):
-                undo.callback(array.setflags, write=True)  # a view can only follow its base
+    """Undo what the block does to these objects and to the random streams. Ctrl-C waits for that."""
+    found = Found(owners, devices)
+    with uninterrupted(), ExitStack() as undo:
+        undo.callback(found.streams().restore)
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(np.errstate(all="ignore"))
+        if found.modules:  # a callback may run the model, and even call `backward`
+            isolation = Isolation(found.modules, found.devices)
+            undo.enter_context(isolation.replaying())
+            isolation.use_stand_ins()
+        found.keep()
+        undo.callback(found.restore)
+        for array in sorted(found.locked, key=lambda array: array.base is None):
+            array.flags.writeable = False
+            undo.callback(array.setflags, write=True)  # a view can only follow its base
         yield found
-    finally:
-        with uninterrupted():
-            undo.close()
 
 
 @contextmanager
 def sandboxed(sandbox: Sandbox) -> Iterator[None]:
     """Undo the block's writes to tensors that are older than it."""
-    try:
+    with uninterrupted(), ExitStack() as undo:
+        undo.callback(sandbox.undo)
         with sandbox:
             yield
-    finally:
-        with uninterrupted():
-            sandbox.undo()
 
 
 @contextmanager
-def without_trace(*owners: Any, devices: Iterable[torch.device] = ()) -> Iterator[None]:
+def without_trace(*owners: Any, devices: Iterable[torch.device] = ()) -> Iterator[Found]:
     """Undo all that the block does to these objects, to tensors and to the random streams."""
-    with left_as_found(owners, devices), sandboxed(Sandbox()):
-        yield
+    with left_as_found(owners, devices) as found, sandboxed(Sandbox()):
+        yield found

@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms
 
-from fastnan import DropNanRows, Guard, NanGuard, NonFiniteError, find_nan_items
+from fastnan import DropNanRows, Guard, NanGuard, NonFiniteError, find_nan_items, load_incident
+from fastnan.diagnosis.pipeline import traceless
 from tests.runtime.diagnosis.support import marked_line
-from tests.runtime.learners import NAN, assert_identical, learner_on, silenced
+from tests.runtime.learners import NAN, assert_identical, learner_on, on, silenced
 
 
 def images(*changes):
@@ -370,14 +371,70 @@ def test_the_inquiry_leaves_no_trace(kind):
     assert after_first == after_second
 
 
-def test_a_dataset_that_only_works_once_still_gives_its_item():
-    class Once(Images):
+def test_nothing_is_taken_from_a_stream():
+    class Streamed(Images):
         def __getitem__(self, item):
             return next(self.rows)
 
-    dataset = Once()
-    dataset.rows = iter(list(zip(*images(HOLE), strict=True))[:16])
+    class Unlabelled(Callback):
+        def before_batch(self):
+            self.learn.xb = (self.x / next(self.it),)
+
+    dataset, callback = Streamed(), Unlabelled()
+    dataset.rows, callback.it = zip(*images(HOLE), strict=True), iter(range(-1, 99))
+    assert in_plain_loop(DataLoader(dataset, 8)).items == (13,) and len(list(dataset.rows)) == 8
+    found = first_diagnosis(learner(fastai_loader()), callback)
+    assert "Unlabelled.before_batch" in found.origin and found.items == () and next(callback.it) == 1
+
+
+def test_a_callback_that_left_the_batch_alone_is_not_run_again(capsys):
+    first_diagnosis(
+        learner(fastai_loader(HOLE, shuffle=False)), on("before_batch", lambda learn: print("seen"))
+    )
+    assert capsys.readouterr().out.count("seen") == 2
+
+
+def test_a_large_array_is_locked_against_writes_and_freed_again(monkeypatch):
+    class InPlace(Images):
+        def __getitem__(self, item):
+            self.array[item] *= 2
+            return self.array[item].copy(), self.y[item]
+
+    monkeypatch.setattr(traceless, "_MAX_COPIED_BYTES", 0)
+    dataset = InPlace(HOLE)
+    dataset.array = dataset.x.numpy().copy()
     assert in_plain_loop(DataLoader(dataset, 8)).items == (13,)
+    assert dataset.array.flags.writeable and (dataset.array[8] == 2 * dataset.x[8].numpy()).all()
+
+
+def test_an_incident_file_keeps_what_the_pipeline_showed(tmp_path):
+    guard = NanGuard(save_dir=tmp_path)
+    learner(fastai_loader(HOLE, after_batch=[Standardise])).fit(1, cbs=guard)
+    saved = load_incident(next(tmp_path.iterdir()))
+    replayed = saved.replay(network(), lambda model, batch: (model(batch[0]) - batch[1]).square().mean())
+    assert replayed == guard.incidents[0].diagnosis and replayed.items == (13,)
+
+
+def test_ctrl_c_in_a_transform_leaves_all_as_it_was():
+    class Interrupted(Noise):
+        def before_batch(self):
+            super().before_batch()
+            if self.calls > self.iter + 1:
+                raise KeyboardInterrupt
+
+    learn, callback = learner(fastai_loader()), Interrupted()
+    weights = list(learn.model.parameters())
+    with pytest.raises(KeyboardInterrupt):
+        learn.fit(1, cbs=[NanGuard(), callback])
+    assert all(a is b and a.requires_grad for a, b in zip(learn.model.parameters(), weights, strict=True))
+    assert callback.calls == len(callback.seen) == learn.iter + 1
+
+
+def test_batch_transforms_on_a_device(sim):
+    learn = learner(fastai_loader(ZERO, after_batch=[Log, Standardise], device=sim.DEVICE))
+    learn.dls.loaders[1].device = torch.device(sim.DEVICE)
+    found = first_diagnosis(learn)
+    assert "Log made it" in found.origin and "Standardise" in found.origin and found.items == (13,)
 
 
 class LogIncome(TabularProc):
