@@ -26,7 +26,7 @@ def explain_arrival(diagnosis: Diagnosis, arrival: Arrival) -> Diagnosis:
         with suppress(Exception):
             inquiry.conduct()
     told, doubt = inquiry.story.told(diagnosis), arrival.layout(arrival.batch).doubt
-    is_in_doubt = inquiry.path is not None and doubt and not diagnosis.rows
+    is_in_doubt = inquiry.path is not None and doubt and not (diagnosis.rows or told.rows)
     return (
         replace(told, cause=f"{told.cause}; no row of the batch is named: {doubt}") if is_in_doubt else told
     )

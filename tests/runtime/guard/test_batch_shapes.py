@@ -43,6 +43,13 @@ def test_a_list_of_samples_is_one_input():
     assert len(inputs[0]) == 4 and targets == ()
 
 
-def test_rows_in_doubt_are_said_to_be():
-    found = guarded(lambda rows: (images(rows), labels(rows)), bs=3).incidents[0].diagnosis
-    assert (found.rows, found.items) == ((), (1,)) and "3 samples, or 3 views" in found.cause
+def test_rows_in_doubt_are_said_to_be_unless_their_items_settle_it():
+    def collate(rows):
+        return images(rows), labels(rows)
+
+    with_items = guarded(collate, bs=3).incidents[0].diagnosis
+    assert (with_items.rows, with_items.items) == ((2,), (1,))
+    model = nn.Linear(1, 1)
+    guard = Guard(model, torch.optim.SGD(model.parameters(), 0))
+    guard.backward(step, collate(samples(3, bad=[0])))
+    assert guard.incidents[0].diagnosis.rows == () and "3 samples, or 3 views" in str(guard.incidents[0])
