@@ -134,3 +134,19 @@ def _is_called_from(method: str) -> bool:
 def is_inferring(learn: Learner) -> bool:
     """Is this `validate`, `get_preds` or a relative? They fire `before_fit` too, but hold the lock."""
     return bool(learn.lock.locked())
+
+
+def set_item_maker(dl: Any, do_item: Callable[[Any], Any] | None) -> None:
+    """Have a DataLoader make each item through this function, or through its own method again."""
+    vars(dl).pop("do_item", None)
+    if do_item is not None:
+        dl.do_item = do_item
+
+
+def batch_read_from(dl: Any, dataset: Any, indices: list[int]) -> Any:
+    """Have a DataLoader that hands indices on to `create_batch` read one batch from another dataset."""
+    own, dl.dataset = dl.dataset, dataset
+    try:
+        return dl.create_batch(dl.before_batch(indices))
+    finally:
+        dl.dataset = own

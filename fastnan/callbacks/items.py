@@ -12,7 +12,7 @@ from fastai.data.load import DataLoader
 from fasttransform import Transform
 from torch import Tensor
 
-from fastnan.callbacks.fastai_internals import epoch_order
+from fastnan.callbacks.fastai_internals import batch_read_from, epoch_order, set_item_maker
 from fastnan.diagnosis.pipeline.collation import items_by_row
 from fastnan.diagnosis.pipeline.traceless import without_trace
 from fastnan.guard.items import ItemTracker, keeps_the_order, track_items
@@ -116,11 +116,7 @@ class _Reads:
 def _indices_read(source: DataLoader, drawn: list[int]) -> list[int] | None:
     """The indices of a batch that is read from the dataset at once. They may not be the ones drawn."""
     dataset = source.dataset
-    source.dataset = watched = _Reads(dataset)
-    try:
-        batch = source.create_batch(source.before_batch(list(drawn)))
-    finally:
-        source.dataset = dataset
+    batch = batch_read_from(source, watched := _Reads(dataset), list(drawn))
     key = next((key for key, result in watched.reads if result is batch), None)
     return None if key is None else [*map(int, range(len(dataset))[key] if isinstance(key, slice) else key)]
 
@@ -181,7 +177,7 @@ def track(dl: Any) -> None:
     untrack(dl)
     if can_track(dl):
         source = source_of(dl)
-        source.do_item = _ItemTracker(source)
+        set_item_maker(source, _ItemTracker(source))
     elif not isinstance(dl, DataLoader):
         _torch_trackers[id(dl)] = track_items(dl)
 
@@ -192,9 +188,7 @@ def untrack(dl: Any) -> None:
     if isinstance(tracker, ItemTracker):
         _torch_trackers.pop(id(dl)).close()
     elif tracker is not None:
-        del tracker.source.do_item
-        if tracker.replaced is not None:
-            tracker.source.do_item = tracker.replaced
+        set_item_maker(tracker.source, tracker.replaced)
 
 
 def note_order(dl: Any) -> None:

@@ -51,7 +51,7 @@ class LearnerSamples:
         )
         batch = loaded if is_alike and holds_nonfinite(loaded) else kept.batch
         if diagnosis is not None:
-            return batch, list(diagnosis.rows)
+            return batch, [row for row in diagnosis.rows if row < kept.n_rows]  # a callback may drop some
         return batch, list(Layout(batch, kept.n_inputs, kept.n_rows).nonfinite_rows())
 
     def describe(self, kept: KeptBatch, diagnosis: Diagnosis, arrival: Arrival) -> Diagnosis:
@@ -72,9 +72,10 @@ class LearnerSamples:
         if not self._callbacks or self._loaded.was_overwritten():
             return None
         batch: tuple[Any, ...] = self._loaded.batch
-        if (kept := items.kept_rows(self._learn.dl, self._learn.iter)) is not None:
-            batch = Layout(batch, self._loaded.n_inputs, kept.n_loaded).select(kept.rows)
-        return batch
+        if (kept := items.kept_rows(self._learn.dl, self._learn.iter)) is None:
+            return batch
+        layout = Layout(batch, self._loaded.n_inputs, kept.n_loaded)
+        return layout.select(kept.rows) if layout.size == kept.n_loaded and not layout.doubt else None
 
     def _completed(self, arrival: Arrival, came_bad: bool) -> Arrival:
         learn, loaded = self._learn, self._as_loaded() if came_bad else None

@@ -1,7 +1,7 @@
 """Find the non-finite values in an item, which may be made of tensors, arrays, tables, images or numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,19 @@ def are_equal(first: Any, second: Any) -> bool:
     ones, others = (dict(tensors_with_paths(batch)) for batch in (first, second))
     with torch.no_grad(), as_plain_tensors():
         return ones.keys() == others.keys() and all(_is_same(ones[path], others[path]) for path in ones)
+
+
+def are_spoiled_alike(items: Sequence[Any], paths: Collection[Path] | None) -> bool:
+    """Tell whether all these items are non-finite, and in the same elements of these parts."""
+    first, *others = (
+        {
+            path: non_finite(values)
+            for path, values in spoiled_in(item).items()
+            if paths is None or path in paths
+        }
+        for item in items
+    )
+    return bool(first) and all(are_equal(first, other) for other in others)
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fastnan.diagnosis.pipeline import statistics
 from fastnan.diagnosis.pipeline.arrival import Arrival, items_of
-from fastnan.diagnosis.pipeline.census import are_equal, spoiled_in
+from fastnan.diagnosis.pipeline.census import are_equal, are_spoiled_alike, spoiled_in
 from fastnan.diagnosis.pipeline.loading import Reloader, Run
 from fastnan.diagnosis.pipeline.makers import Made, Wanted, first_lines, holds, judge, located
 from fastnan.diagnosis.pipeline.stages import Runner, Visit
@@ -174,6 +174,11 @@ class _Inquiry:
             return False
         label, source = reloader.pipeline.label(first), run.items[first][0]
         self.story.stored(f"dataset item {first}" + (f" ({label})" if label else ""), source, wanted)
+        if len(run.items) > 2 and are_spoiled_alike(
+            [visits[0].after for visits in run.items.values()], wanted
+        ):
+            self.story.stored_in_all(len(run.items))
+            return True
         sure = {first, *(reloader.always_bad(bad) if len(bad) > 1 else ())}
         self.story.blame([item for item in bad if item in sure])
         if not self.story.spread and len(bad) < len(self._suspects) == len(run.items):

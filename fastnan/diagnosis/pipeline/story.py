@@ -87,6 +87,12 @@ class Story:
             f"{item} holds {damage_of(spoiled[path], self.channels_first)}{part}, as the dataset gives it"
         )
 
+    def stored_in_all(self, n_items: int) -> None:
+        """Every item of the batch is bad in the same places, so that none of them is the cause."""
+        self.origin = f"{self.origin}, and all {n_items} items of the batch are bad in the same places"
+        self.hint = "check how the data was scaled: a statistic that is 0 or non-finite spoils every item"
+        self.items = ()
+
     def spoiled_by(self, label: str, damage: str, detail: Diagnosis) -> None:
         """A stored statistic spoils every item."""
         self.origin, self.detail, self.items = f"{damage}, and spoils every item", detail, ()

@@ -229,6 +229,8 @@ class Layout:
             return None
         if groups and (owners := groups.owners_of(path, tensor)) is not None:
             return Grouped(tensor, owners)
+        if tensor.layout is not torch.strided:
+            return Stacked(tensor, self.size) if tensor.size(0) == self.size else None
         first = next(iter(self.tensors.values()), tensor)
         is_in_time = self._time_first and tensor.shape[1:2] == (self.size,)
         if is_in_time and (len(tensor) != self.size or len(tensor) == len(first)):

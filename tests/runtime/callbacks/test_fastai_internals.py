@@ -44,3 +44,11 @@ def test_only_a_fit_counts_as_fitting():
     learn.add_cb(on("before_fit", lambda learn: seen.append(internals.is_fitting())))
     learn.fit_one_cycle(1), learn.validate()
     assert seen == [True, False]
+
+
+def test_items_come_from_the_item_maker():
+    dl = DataLoader(list(range(3)), bs=3)
+    internals.set_item_maker(dl, lambda index: 2 * index)
+    assert dl.one_batch().tolist() == [0, 2, 4]
+    internals.set_item_maker(dl, None)
+    assert dl.one_batch().tolist() == [0, 1, 2]

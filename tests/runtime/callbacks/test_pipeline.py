@@ -141,6 +141,13 @@ FASTAI = {
     ),
     "random, by item": ([], {"after_item": [Gamma]}, "Gamma made it", Gamma, ()),
     "random, by batch": ([], {"after_batch": [Gamma]}, "Gamma made it", Gamma, ()),
+    "a whole channel": (
+        [((slice(None), 1), NAN)],
+        {},
+        "(channel 1) in item[0], as the dataset gives it, and all 8",
+        None,
+        (),
+    ),
     "every item": ([((slice(None), 0, 0), 0)], {"after_item": [Log]}, "Log made it", Log, ()),
 }
 
@@ -167,6 +174,21 @@ def test_normalize_took_its_statistics_from_a_bad_item(caplog):
     assert "Normalize.mean holds 1 NaN" in found.origin and "channel 1" in found.origin
     assert found.items == (3,) and find_nan_items(loader)["item"].tolist() == [3]
     assert loader.after_batch.fs[0].mean.isnan().sum() == 1
+
+
+def test_a_validation_batch():
+    learn, guard = learner(fastai_loader()), NanGuard()
+    learn.dls.loaders[1] = fastai_loader(ZERO, after_batch=[Log, Standardise], shuffle=False)
+    learn.fit(1, cbs=guard)
+    found = guard.warnings[0].diagnosis
+    assert "Log made it" in found.origin and found.items == (13,)
+
+
+def test_a_transform_within_the_dataset():
+    x, y = images(ZERO)
+    dataset = Datasets(range(24), [[lambda item: TensorImage(x[item]), Log], [lambda item: y[item]]])
+    found = first_diagnosis(learner(TfmdDL(dataset, 8, num_workers=0)))
+    assert "the transform Log made it" in found.origin and found.items == (13,)
 
 
 def test_the_file_behind_an_item_is_named(tmp_path):

@@ -3,9 +3,12 @@
 import gc
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from fastai.data.core import Datasets, TfmdLists
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -177,6 +180,41 @@ def test_paths_are_spelled_as_python():
     batch = (batches.Plain(samples(2)), batches.graphs(samples(2))[0])
     names = [spell("batch", path) for path, _ in tensors_with_paths(batch)]
     assert names[:3] == ["batch[0].image", "batch[0].label", "batch[1]['x']"]
+
+
+def tensor_of(shape, kind):
+    values = torch.arange(torch.Size(shape).numel()).view(shape)
+    spoiled = values / (values != 1)
+    kinds = {"long": values // 2, "bool": values > 0, "complex": values * 1j, "array": spoiled.numpy()}
+    return spoiled.to_sparse() if kind == "sparse" else kinds.get(kind, spoiled)
+
+
+KINDS = st.sampled_from(["float", "float", "float", "long", "long", "bool", "complex", "array", "sparse"])
+LEAVES = st.builds(tensor_of, st.lists(st.sampled_from([0, 1, 2, 2, 4, 4, 8]), max_size=3), KINDS)
+NAMES = st.sampled_from(["x", "y", "batch", "edge_index", "n", "labels"])
+ANY_BATCH = st.recursive(
+    LEAVES | st.sampled_from([None, 2, 4, "text", np.float32(1)]),
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.lists(inner, max_size=4).map(tuple)
+        | st.tuples(inner, st.sampled_from([1, 2, 4])).map(lambda pair: [pair[0]] * pair[1])
+        | st.dictionaries(NAMES, inner, max_size=4)
+        | st.dictionaries(NAMES, inner, max_size=4).map(lambda fields: SimpleNamespace(**fields))
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(ANY_BATCH, st.sampled_from([None, 1, 2, 4]))
+def test_no_batch_makes_a_layout_raise(batch, n_rows):
+    layout = Layout(batch, None, n_rows)
+    assert set(layout.nonfinite_rows()) <= set(range(layout.size))
+    assert len(layout.values_by_row()) == layout.size
+    layout.relates_rows(), layout.repeated_rows(), [layout.side(path) for path in layout.tensors]
+    if layout.doubt_for_training() is None:
+        assert type(layout.select([0])) is type(batch)
+    assert len(tensors_in(unpack(pack(copy_to_cpu(batch))))) == len(tensors_in(batch))
 
 
 def sum_of_floats(model, batch):
