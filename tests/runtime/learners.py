@@ -90,6 +90,11 @@ def kinked_loss(pred, y):
     return F.mse_loss(pred, y) + 0.01 * (pred * y).square().sqrt().mean()
 
 
+def normal_loss(pred, y):
+    """Raises, where another loss would be NaN."""
+    return -torch.distributions.Normal(pred, 1.0, validate_args=True).log_prob(y).mean()
+
+
 def kinked_batch(seed=0, row=2):
     x, y = good_batch(seed)
     y[row] = 0

@@ -16,7 +16,7 @@ class Net(nn.Module):
         self.state = torch.zeros(1, 16)
 
     def forward(self, x):
-        carried = 0.5 * self.state
+        carried = 0.5 * self.state.to(x.device)
         gate = self.gate(x).exp()  # culprit
         h = carried + gate
         self.state = h.detach().mean(0, keepdim=True)

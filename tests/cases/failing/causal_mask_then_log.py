@@ -16,7 +16,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         scores = self.qk(x) @ x.transpose(1, 2)
-        future = torch.ones(5, 5, dtype=torch.bool).triu(1)
+        future = torch.ones(5, 5, dtype=torch.bool, device=x.device).triu(1)
         scores = scores.masked_fill(future, float("-inf"))
         mixed = scores.softmax(-1) @ x
         energy = self.out(mixed).square().sum((1, 2))

@@ -1,40 +1,11 @@
 """DDP through `distrib_ctx`, with two real processes. One test, since starting them is the slow part."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
-import torch
-
 from tests.runtime.learners import assert_identical
-
-
-def run_two_ranks(folder):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
-    command = [*launcher, f"--master-port={port}", "-m", "tests.runtime.callbacks.two_ranks", str(folder)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[3], env=environment) as launch:
-        try:
-            assert launch.wait(timeout=240) == 0
-        finally:
-            launch.terminate()  # the launcher then ends its ranks, which a kill would orphan
-    return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in (0, 1)]
+from tests.runtime.ranks import run_on_two_ranks
 
 
 def test_all_ranks_decide_together(tmp_path):
-    first, second = run_two_ranks(tmp_path)
+    first, second = run_on_two_ranks("tests.runtime.callbacks.two_ranks", tmp_path)
     for name, outcome in first.items():
         assert_identical(outcome["weights"], second[name]["weights"])  # this also fails on a NaN
         assert [i.headline for i in outcome["incidents"]] == [i.headline for i in second[name]["incidents"]]

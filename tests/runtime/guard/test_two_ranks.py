@@ -1,0 +1,52 @@
+"""DDP in three loops, and FSDP2, with two real processes. One test, since starting them is the slow part."""
+
+from tests.runtime.learners import assert_identical
+from tests.runtime.loops import TORCH_LOOPS
+from tests.runtime.ranks import run_on_two_ranks
+
+
+def check_ranks_agree(first, second):
+    for name, outcome in first.items():
+        assert_identical(outcome["weights"], second[name]["weights"])  # this also fails on a NaN
+        assert list(map(str, outcome["incidents"] or ())) == list(
+            map(str, second[name]["incidents"] or ())
+        ) or ("saved to" in outcome["log"] + str(second[name]["incidents"][0]))
+        assert outcome["error"] == second[name]["error"] and second[name]["log"] == ""
+
+
+def check_skips(outcomes):
+    for name, phase in (("input", "input"), ("gradient", "backward"), ("spike", "target")):
+        assert_identical(outcomes[name]["weights"], outcomes["left out"]["weights"])
+        (incident,) = outcomes[name]["incidents"]
+        assert (incident.batch, incident.ranks) == (1, (1,)) and "on rank 1" in outcomes[name]["log"]
+        assert (incident.diagnosis.phase, incident.diagnosis.rows) == (phase, (2,))
+    assert [incident.action for incident in outcomes["rollback"]["incidents"]] == ["rollback"]
+
+
+def test_all_ranks_decide_together(tmp_path):
+    first, second = run_on_two_ranks("tests.runtime.guard.two_ranks", tmp_path)
+    for loop in ("fsdp", *TORCH_LOOPS):
+        check_ranks_agree(first[loop], second[loop])
+        check_skips(first[loop])
+
+    for outcomes in map(first.get, TORCH_LOOPS):
+        assert_identical(outcomes["healthy"]["weights"], outcomes["unguarded"]["weights"])
+        assert_identical(outcomes["refused"]["weights"], outcomes["refused, left out"]["weights"])
+        for name in ("refused", "first of two", "last of two", "refused last of two"):
+            assert [incident.ranks for incident in outcomes[name]["incidents"]] == [(1,)]
+        assert "validation loss is nan at batch 1 of epoch 0 on rank 1" in outcomes["validation"]["error"]
+        assert "on rank 1" in outcomes["one rank's weights"]["error"]
+    for name in ("first of two", "last of two"):
+        assert_identical(
+            first["plain"][name]["weights"]["4.weight"], first["lightning"][name]["weights"]["4.weight"]
+        )
+
+    sharded = first["fsdp"]
+    assert_identical(sharded["rollback"]["weights"], sharded["from the start"]["weights"])
+    assert sharded["rollback"]["incidents"][0].ranks == (0,)
+    assert len(list((tmp_path / "incidents").iterdir())) == 1
+    (incident,) = sharded["too large"]["incidents"]
+    assert incident.ranks == (1,) and incident.diagnosis is None and "FSDP2" in incident.notes[0]
+    for (healthy, bad, refusal), report in (first["checks"], second["checks"]):
+        assert healthy and not bad and "non-finite loss on rank 1" in report
+        assert "set_requires_gradient_sync" in refusal

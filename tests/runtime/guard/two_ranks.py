@@ -1,0 +1,153 @@
+"""Run by `test_two_ranks.py` on two ranks. Each scenario's outcome goes to a file, to be judged there."""
+
+import datetime
+import logging
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from fastnan import Guard, NonFiniteError, check_finite
+from fastnan.tensors import sharding
+from tests.runtime.learners import NAN, bad_batch, good_batch, kinked_batch, kinked_loss, mlp, normal_loss
+from tests.runtime.loops import TORCH_LOOPS, Fit
+
+FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+SGD = partial(torch.optim.SGD, lr=1e-2, momentum=0.9)
+messages = []
+
+
+def spiked_batch(seed):
+    x, y = good_batch(seed)
+    y[2] = -99999
+    return x, y
+
+
+def batches(text):
+    """Rank 1 gets the bad batches. A dash leaves a batch out."""
+    bad = {"x": bad_batch, "k": kinked_batch, "s": spiked_batch} if RANK == 1 else {}
+    return [bad.get(mark, good_batch)(2 * n + RANK) for n, mark in enumerate(text) if mark != "-"]
+
+
+class Centred(nn.Module):
+    """Keeps a running mean in a frozen parameter, which a bad batch spoils on its own rank alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre = nn.Parameter(torch.zeros(4), requires_grad=False)
+
+    def forward(self, x):
+        self.centre.data.lerp_(x.mean(0), 0.1)
+        return x - self.centre
+
+
+def outcome(train, guard_of, model):
+    messages.clear()
+    try:
+        error = train() and None
+    except NonFiniteError as raised:
+        error = str(raised)
+    guard = guard_of()
+    whole = {k: w.full_tensor() if sharding.is_sharded(w) else w for k, w in model.named_parameters()}
+    return {
+        "weights": {name: weight.detach() for name, weight in whole.items() if weight.requires_grad},
+        "incidents": guard and guard.incidents,
+        "warnings": guard and guard.warnings,
+        "log": "\n".join(messages),
+        "error": error,
+    }
+
+
+def ddp(loop, text, settings, **options):
+    fit = Fit(batches(text), ddp=True, optimizer=SGD, **{"loss_func": kinked_loss, **options})
+    return outcome(
+        partial(fit.run, loop, settings is not None, **settings or {}), lambda: fit.guard, fit.model
+    )
+
+
+def sharded_mlp():
+    model, mesh = mlp(), init_device_mesh("cpu", (2,))
+    for module in (model[0], model[4], model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def fsdp(text, ruin_at=None, **settings):
+    model = sharded_mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    guard = Guard(model, optimizer, **settings)
+
+    def train():
+        for number, batch in enumerate(batches(text)):
+            if number == ruin_at and RANK == 0:
+                model[4].bias.data.to_local().fill_(NAN)
+            if guard.backward(lambda model, batch: kinked_loss(model(batch[0]), batch[1]), batch) is not None:
+                optimizer.step(), optimizer.zero_grad()
+            with torch.no_grad():  # this leaves the root's weights gathered
+                model.eval()(good_batch()[0]), model.train()
+        guard.finish()
+
+    return outcome(train, lambda: guard, model)
+
+
+def fsdp_checks():
+    model, answers = sharded_mlp(), []
+    messages.clear()
+    for x, y in batches(".x"):
+        (loss := F.mse_loss(model(x), y)).backward()
+        answers.append(check_finite(loss, model, raise_on_fail=False))
+    model.set_requires_gradient_sync(False)
+    try:
+        Guard(model, SGD(model.parameters())).backward(lambda model, x: model(x).sum(), x)
+    except NotImplementedError as error:
+        answers.append(str(error))
+    return answers, messages[0]
+
+
+def main():
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    logging.getLogger("fastnan").addFilter(lambda record: messages.append(record.getMessage()))
+    ruin = lambda fit, count: count == 2 and fit.model[4].bias.data.fill_(NAN)  # noqa: E731
+    outcomes = {
+        "fsdp": {
+            "left out": fsdp(".-.."),
+            "input": fsdp(".x..", save_dir=FOLDER / "incidents"),
+            "gradient": fsdp(".k.."),
+            "spike": fsdp(".s..", spikes="skip"),
+            "from the start": fsdp("---.", action="rollback"),
+            "rollback": fsdp("....", ruin_at=2, action="rollback", lr_factor=1),
+        },
+        "checks": fsdp_checks(),
+    }
+    sharding.MAX_GATHERED_BYTES = 0
+    outcomes["fsdp"]["too large"] = fsdp(".x..")
+    for loop in TORCH_LOOPS:
+        outcomes[loop] = {
+            "unguarded": ddp(loop, "....", None),
+            "healthy": ddp(loop, "....", {}),
+            "left out": ddp(loop, ".-..", None),
+            "input": ddp(loop, ".x..", {}),
+            "gradient": ddp(loop, ".k..", {}),
+            "spike": ddp(loop, ".s..", {"spikes": "skip"}),
+            "refused, left out": ddp(loop, ".-..", None, loss_func=normal_loss),
+            "refused": ddp(loop, ".x..", {}, loss_func=normal_loss),
+            "first of two": ddp(loop, "x...", {}, accumulate=2),
+            "last of two": ddp(loop, ".x..", {}, accumulate=2),
+            "refused last of two": ddp(loop, ".x..", {}, accumulate=2, loss_func=normal_loss),
+            "rollback": ddp(loop, "....", {"action": "rollback"}, after_batch=ruin),
+            "validation": ddp(loop, "..", {"validation": "raise"}, valid=batches(".x")),
+            "one rank's weights": ddp(loop, ".x..", {}, model=nn.Sequential(Centred(), mlp())),
+        }
+    torch.save(outcomes, FOLDER / f"rank{RANK}.pt")
+    os._exit(0)  # the trainers each expect to tear the group down
+
+
+if __name__ == "__main__":
+    main()
