@@ -120,12 +120,9 @@ class GuardedFit:
             self._check()
         if "before_step" in self._late_events and not self._loop.scale.is_active:
             self._undo_next.append(internals.precede_step(self._learn, self._check))
-        if self.core.lr_scale != 1:
-            self.core.before_step()
-            self._undo_next.append(self.core.restore_rates)
-            self._undo_after_batch.append(
-                partial(neighbours.scale_recorded_rate, self._learn, self.core.lr_scale)
-            )
+        if (factor := self.core.rates.apply()) != 1:
+            self._undo_next.append(self.core.rates.restore)
+            self._undo_after_batch.append(partial(neighbours.scale_recorded_rate, self._learn, factor))
 
     def after_step(self) -> None:
         self.core.after_step()

@@ -4,7 +4,6 @@ After an incident the running batch is already undone. The adapter cancels what 
 raises if the incident's action says so.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from fastnan.guard.journal import Journal, noting
 from fastnan.guard.kept_batch import KeptBatch
 from fastnan.guard.loop import Loop
 from fastnan.guard.policy import LEAST_SCALE, Policy
+from fastnan.guard.rates import Rates
 from fastnan.guard.response import Fit, Responder
 from fastnan.guard.rollback import Checkpoints
 from fastnan.guard.runaway import LossTrend
@@ -53,7 +53,8 @@ class Core:
             if policy.can_roll_back
             else None
         )
-        fit = Fit(loop, settings, ranks, model, kept, run, self._examiner, policy, self.journal)
+        self.rates = Rates(loop)
+        fit = Fit(loop, settings, ranks, model, kept, run, self._examiner, policy, self.journal, self.rates)
         self._responder = Responder(fit, self._checkpoints)
         self._trends = TrendWatch(fit, self._responder, norms, self._trend)
         self.validation = ValidationWatch(fit, self._responder)
@@ -65,12 +66,6 @@ class Core:
         self._n_batches: int | None = None
         self._has_started = self._has_wound_up = self._is_finished = self._overflowed = False
         self.is_in_batch = False
-        self._undo_rates: Callable[[], None] | None = None
-
-    @property
-    def lr_scale(self) -> float:
-        """The factor that rollbacks have put on the learning rate."""
-        return 1.0 if self._checkpoints is None else self._checkpoints.lr_scale
 
     def start_epoch(self, epoch: int, n_batches: int | None) -> None:
         """An epoch starts. Its length may be unknown."""
@@ -142,7 +137,7 @@ class Core:
 
     def abandon(self) -> None:
         """Undo a batch that an exception or Ctrl-C has cut short."""
-        self.restore_rates()
+        self.rates.restore()
         if self.is_in_batch:
             self.model.undo()
         self._reading, self.is_in_batch = None, False
@@ -154,17 +149,6 @@ class Core:
             self._is_finished = True
             self.journal.sum_up()
             self.model.forget()
-
-    def before_step(self) -> None:
-        """The optimizer is about to step. Rates are scaled only for that, so that no schedule sees it."""
-        if self.lr_scale != 1 and self._undo_rates is None:
-            self._undo_rates = self._loop.scale_rates(self.lr_scale)
-
-    def restore_rates(self) -> None:
-        """The step is over, or will not come."""
-        if self._undo_rates is not None:
-            self._undo_rates()
-            self._undo_rates = None
 
     def after_step(self, clears_all: bool = True) -> None:
         """An optimizer has stepped, and its gradients will be cleared."""
@@ -179,7 +163,7 @@ class Core:
 
     def end_batch(self) -> None:
         """The batch is done, and can no longer be undone."""
-        self.restore_rates()
+        self.rates.restore()
         if not self.is_in_batch:
             return
         reading, self._reading = self._reading, None
@@ -280,9 +264,13 @@ class Core:
         policy = self._policy
         # In a short fit, a bug in the backward pass is still passing for overflow.
         hid_a_bug = self._overflowed and not self._run.batches and self._fails_unscaled(if_unknown=False)
+        sound = None if self._checkpoints is None else self._checkpoints.sound
+        relapses = sound is not None and self._trend.relapses and sound.loss < self._trend.level
         in_trouble = policy.ends_on_clean_failures or self._trend.ends_far
         verdict = policy.at_end(
-            in_trouble and self._responder.has_diverged(), self._trend.is_calm(self._last_loss), hid_a_bug
+            relapses or (in_trouble and self._responder.has_diverged()),
+            self._trend.is_calm(self._last_loss) and not relapses,
+            hid_a_bug,
         )
         if verdict is None:
             return None

@@ -92,7 +92,7 @@ class Driver:
         """Say whether the optimizer is to step. With momentum it moves weights even on zero gradients."""
         if self.is_cancelled and (self.has_ended or not self.core.model.has_gradients):
             return False
-        self.core.before_step()
+        self.core.rates.apply()
         return True
 
     def validate(

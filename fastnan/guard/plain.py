@@ -168,7 +168,7 @@ class Guard(Records, Misplaced):
 
     def _before_step(self, *args: Any) -> None:
         if self._driver is not None:
-            self._driver.core.before_step()
+            self._driver.core.rates.apply()
 
     def _after_step(self, optimizer: Optimizer, *args: Any) -> None:
         self._stepped.add(optimizer)

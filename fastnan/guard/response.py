@@ -11,6 +11,7 @@ from fastnan.guard.journal import Journal, noting
 from fastnan.guard.kept_batch import KeptBatch
 from fastnan.guard.loop import Loop
 from fastnan.guard.policy import Evidence, Policy, Verdict
+from fastnan.guard.rates import Rates
 from fastnan.guard.rollback import Checkpoints
 from fastnan.guard.spoiled_weights import explain_weights
 from fastnan.guard.step_check import Finding
@@ -40,6 +41,7 @@ class Fit(NamedTuple):
     examiner: Examiner
     policy: Policy
     journal: Journal
+    rates: Rates
 
 
 class _Sighting(NamedTuple):
@@ -162,11 +164,10 @@ class Responder:
         checkpoints = self._checkpoints
         done, *averages = advice.for_rollback(checkpoints.sound.label, checkpoints.roll_back())
         factor = self._fit.policy.count_rollback(after_spike=self.spike_note is not None)
-        if verdict.action == "rollback" and going_on:
-            checkpoints.lr_scale *= factor
-            is_spikes_fault = self.spike_note is not None and factor == 1
-            rate = f"the learning rate is scaled by {checkpoints.lr_scale:.3g}"
-            done += f"; {'spikes are skipped' if is_spikes_fault else rate} for the rest of the fit"
+        if verdict.action == "rollback" and going_on and self.spike_note is not None and factor == 1:
+            done += "; spikes are skipped for the rest of the fit"
+        elif verdict.action == "rollback" and going_on:
+            done += f"; {self._fit.rates.lower(factor, stops_rising=incident.trigger == 'runaway')}"
         self.spike_note = self._fit.run.spike = None
         return noting(incident, done, *averages)
 

@@ -1,5 +1,6 @@
 """Keep a sound copy of the training state on the CPU, to go back to after divergence."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
@@ -10,19 +11,23 @@ from torch.nn.parameter import is_lazy
 
 from fastnan.guard.averages import averaged_weights
 from fastnan.guard.loop import Loop
-from fastnan.guard.runaway import LossTrend
+from fastnan.guard.runaway import BLOCK, LossTrend
 from fastnan.guard.spikes import GradientHistory
 from fastnan.guard.watched_model import WatchedModel
 from fastnan.tensors.interrupts import uninterrupted
 from fastnan.tensors.nested import copy_to_cpu, map_tensors, tensors_in
 from fastnan.tensors.snapshot import Snapshot
 
+_BATCHES_TO_VOUCH = 30
+
 
 class Checkpoint:
     """Weights, their running averages, buffers and the loop's own state at one batch."""
 
-    def __init__(self, model: WatchedModel, loop: Loop, label: str, peak_norm: float = 0.0) -> None:
-        self.label, self.peak_norm = label, peak_norm
+    def __init__(
+        self, model: WatchedModel, loop: Loop, label: str, peak_norm: float = 0.0, loss: float = math.inf
+    ) -> None:
+        self.label, self.peak_norm, self.loss = label, peak_norm, loss
         self._model, self._loop = model, loop
         self.modules = self._checked_against = model.modules
         self._weights = [(weight, copy_to_cpu(weight)) for weight in model.parameters if not is_lazy(weight)]
@@ -73,7 +78,7 @@ class Checkpoints:
     """At most two: a sound one, and a candidate that training has yet to vouch for.
 
     Weights explode for many steps before they turn NaN. So a candidate becomes sound only if the loss stays
-    near its best for a whole interval after it.
+    near its best for a while after it.
     """
 
     def __init__(
@@ -84,26 +89,33 @@ class Checkpoints:
         self.sound = self._take("the start of the fit")
         self._candidate: Checkpoint | None = None
         self._losses: list[float] = []
-        self.lr_scale = 1.0  # what the rollbacks so far have put on the learning rate
+        self._n_healthy = 0
 
     def add_healthy(self, loss: float) -> None:
         """Note one healthy step."""
         self._losses.append(loss)
+        self._n_healthy += 1
 
     def advance(self, epoch: int, batch: int) -> None:
-        """Between steps: if an interval has passed, judge the candidate and take the next."""
+        """Between steps: judge the candidate, and take the next once an interval has passed."""
         if self.sound.lacks_layers():
             self._forget_candidate()
             self.sound = self._take(f"batch {batch} of epoch {epoch}")
-        if len(self._losses) < self._interval:
-            return
-        quarter = max(self._interval // 4, 1)
-        early, late = median(self._losses[:quarter]), median(self._losses[-quarter:])
-        if self._candidate is not None and self._trend.is_calm(early) and self._trend.is_calm(late):
-            self.sound = self._candidate
-        self._forget_candidate()  # first, so that three never exist
-        if self._trend.is_calm(late):
-            self._candidate = self._take(f"batch {batch} of epoch {epoch}")
+        # Early snapshots come sooner, so that a short fit need not go back to its start.
+        interval = min(self._interval, max(_BATCHES_TO_VOUCH, self._n_healthy // 3))
+        if self._candidate is not None and len(self._losses) >= min(interval, _BATCHES_TO_VOUCH):
+            quarter = max(len(self._losses) // 4, 1)
+            if all(
+                self._trend.is_calm(median(part))
+                for part in (self._losses[:quarter], self._losses[-quarter:])
+            ):
+                self.sound = self._candidate
+            self._candidate = None
+        if len(self._losses) >= interval:
+            is_calm = self._trend.is_calm(median(self._losses[-min(max(interval // 4, 1), BLOCK) :]))
+            self._forget_candidate()
+            if is_calm:
+                self._candidate = self._take(f"batch {batch} of epoch {epoch}")
 
     def roll_back(self) -> dict[str, bool]:
         """Go back to the sound checkpoint, and say of each average of the weights whether it did too."""
@@ -126,7 +138,7 @@ class Checkpoints:
             present.restore()
 
     def _take(self, label: str) -> Checkpoint:
-        return Checkpoint(self._model, self._loop, label, self._norms.peak)
+        return Checkpoint(self._model, self._loop, label, self._norms.peak, self._trend.level)
 
     def _forget_candidate(self) -> None:
         self._candidate = None

@@ -9,6 +9,8 @@ from typing import Literal
 FACTOR = 10
 # What the peak is taken to be, at the least, while it cannot be trusted.
 _ORDINARY_NORM = 10.0
+# A model that fits its data has tiny norms, and then one of about this size whenever it errs.
+_HARMLESS_NORM = 1.0
 _OPENING = 20
 _WIDE_SPREAD = 10
 _STRAY = 100
@@ -31,14 +33,16 @@ class GradientHistory:
     @property
     def usual(self) -> float:
         """The largest norm that the run gives reason to expect."""
-        return self.peak if self._is_trusted else max(self.peak, _ORDINARY_NORM)
+        if not self._is_trusted:
+            return max(self.peak, _ORDINARY_NORM)
+        return max(self.peak, min(_STRAY * self.peak, _HARMLESS_NORM))
 
     def judge(self, norm: float, n_gradients: float) -> Suspicion:
         """Say what a norm amounts to. Where history says little, only outlying data makes it a spike."""
-        if norm <= FACTOR * self.usual:
+        if norm <= FACTOR * (self.peak or self.usual):
             return "none"
         is_unfrozen = n_gradients > self._n_gradients
-        if is_unfrozen or not self._opening or self._streak >= _NEW_LEVEL:
+        if norm <= FACTOR * self.usual or is_unfrozen or not self._opening or self._streak >= _NEW_LEVEL:
             return "needs outliers"
         return "follows a spike" if self._streak else "spike"
 

@@ -22,7 +22,7 @@ class TrendWatch:
         self._looks_for_spikes = fit.settings.spikes != "off"
         self._pending_norm = 0.0  # of the gradients accumulated before this batch
         self._usual_before_spike, self._calm_batches = 0.0, 0
-        self._began_with_spike = False
+        self._began_with_spike = self._is_spike_pending = False
 
     def check(self, reading: Reading) -> Incident | None:
         """Return an incident if the batch was cancelled. Otherwise it becomes part of the history."""
@@ -32,10 +32,11 @@ class TrendWatch:
         if self._looks_for_spikes and suspicion != "none" and (spike := self._spike(reading, suspicion)):
             if spike.action != "warn":
                 return spike
-            self._pending_norm = reading.grad_norm
+            self._pending_norm, self._is_spike_pending = reading.grad_norm, True
             return None
         self._pending_norm = reading.grad_norm
-        if not pending or self._norms.judge(pending, reading.n_gradients) == "none":
+        self._is_spike_pending &= bool(pending)
+        if not self._is_spike_pending:
             self._norms.add(reading.grad_norm, reading.n_gradients)
         if self._responder.spike_note is not None:
             self._calm_batches = (
@@ -47,6 +48,8 @@ class TrendWatch:
 
     def _has_run_away(self, reading: Reading) -> bool:
         ends_block = self._trend.wants_weights
+        if ends_block:
+            self._fit.rates.note_rate()
         if self._trend.add(reading.loss, reading.weight_norm):
             return True
         if not (ends_block and self._began_with_spike):
@@ -77,7 +80,7 @@ class TrendWatch:
         symptoms = ("spike", *sorted({one.tensor or "" for one in found if one}))
         if is_replayed := fit.journal.faults.is_worth_a_replay(symptoms, samples):
             with fit.model.at_start(), fit.examiner.whole_model():
-                answer = fit.examiner.diagnose_spike(self._norms.usual)
+                answer = fit.examiner.diagnose_spike(self._norms.peak or self._norms.usual)
             answers = fit.ranks.gather(answer)
             # Where the replay could not run, the outliers are the best evidence that there is.
             found = [

@@ -96,7 +96,10 @@ class ValidationWatch:
                 own[name] = _Sighting(bad[name], -1, explain(name) if is_due else Answer(), name, is_due)
         ranks = self._fit.ranks
         seen = dict(enumerate(ranks.gather(own))) if together else {ranks.own: own}
-        names = list(dict.fromkeys(name for one in seen.values() for name in one))
+        # One rank's batch shows in every rank's totals, and says more.
+        in_batches = [name for one in seen.values() for name in one if one[name].batch >= 0]
+        in_totals = [name for one in seen.values() for name in one if not name.endswith(tuple(in_batches))]
+        names = list(dict.fromkeys([*in_batches, *in_totals]))
         for name in list(filter(is_loss, names))[:1] or names:
             incident = self._report(name, {rank: one[name] for rank, one in seen.items() if name in one}, bad)
             if incident.action != "warn":
@@ -126,7 +129,8 @@ class ValidationWatch:
 
     def _report(self, name: str, by_rank: Mapping[int, _Sighting], bad: Mapping[str, float]) -> Incident:
         fit = self._fit
-        at_fault = [rank for rank, one in by_rank.items() if one.answer.diagnosis] or list(by_rank)
+        at_fault = [rank for rank, one in by_rank.items() if one.answer.diagnosis]
+        at_fault = at_fault or [rank for rank, one in by_rank.items() if one.batch >= 0] or list(by_rank)
         first = by_rank[at_fault[0]]
         trigger: Trigger = "validation" if is_loss(name) else "metric"
         finding = (

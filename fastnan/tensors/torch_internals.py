@@ -16,6 +16,7 @@ MODULE_CALL_CODE = nn.Module._call_impl.__code__
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 COLLECTIVE_NAMESPACES = frozenset(("c10d", "_c10d_functional", "_c10d_functional_autograd"))
 COMPILED_CHILD = "_orig_mod"
+_FSDP_STATE = "__composable_api"
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
 
@@ -85,8 +86,11 @@ def holds_gradients_back(module: Any) -> bool:
 
 
 def own_attributes(owner: object) -> dict[str, Any]:
-    """Return an object's plain attributes, without those that every module has."""
-    return {name: value for name, value in vars(owner).items() if name not in _MODULE_MACHINERY}
+    """Return an object's plain attributes, without those that every module has, or that FSDP adds."""
+    attributes = vars(owner).items()
+    return {
+        k: value for k, value in attributes if k not in _MODULE_MACHINERY and not k.startswith(_FSDP_STATE)
+    }
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
@@ -100,9 +104,11 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def has_own_memory(tensor: Tensor) -> bool:
-    """Tell a dense tensor from a ZeroTensor or a wrapper, whose memory crashes whoever reads it."""
+    """Tell a dense tensor from a ZeroTensor, a wrapper or one that FSDP has freed, which crash a reader."""
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return not (is_wrapper or tensor._is_zerotensor())
+    if is_wrapper or tensor._is_zerotensor():
+        return False
+    return tensor.layout is not torch.strided or not tensor.numel() or tensor.untyped_storage().nbytes() > 0
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class Net(nn.Module):
         nn.init.constant_(self.down.weight, 8.0)
 
     def forward(self, x):
-        with torch.autocast(x.device.type, dtype=torch.float16):
+        with torch.autocast("cpu", dtype=torch.float16):
             h = self.up(x).relu()
             h = self.down(h)  # culprit
         return self.norm(h.float() + x)

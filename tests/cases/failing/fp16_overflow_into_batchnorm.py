@@ -16,7 +16,7 @@ class Net(nn.Module):
         self.head = nn.Linear(8, 1)
 
     def forward(self, x):
-        with torch.autocast(x.device.type, dtype=torch.float16):
+        with torch.autocast("cpu", dtype=torch.float16):
             h = self.fc(x)  # culprit
         return self.head(self.bn(h.float()))
 

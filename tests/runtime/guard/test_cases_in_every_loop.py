@@ -32,7 +32,8 @@ def test_failing_case_gives_one_incident_no_trace_and_its_line(name, loop):
     check_failing_case(name, loop)
 
 
-@pytest.mark.parametrize("name", cases.FAILING)
+# The simulated device has no autocast.
+@pytest.mark.parametrize("name", [name for name in cases.FAILING if not name.startswith("fp16")])
 def test_failing_case_on_a_device(name, sim):
     check_failing_case(name, LOOPS[cases.FAILING.index(name) % len(LOOPS)], sim.DEVICE)
 

@@ -8,9 +8,8 @@ from tests.runtime.ranks import run_on_two_ranks
 def check_ranks_agree(first, second):
     for name, outcome in first.items():
         assert_identical(outcome["weights"], second[name]["weights"])  # this also fails on a NaN
-        assert list(map(str, outcome["incidents"] or ())) == list(
-            map(str, second[name]["incidents"] or ())
-        ) or ("saved to" in outcome["log"] + str(second[name]["incidents"][0]))
+        headlines = [[one.headline for one in rank[name]["incidents"] or ()] for rank in (first, second)]
+        assert headlines[0] == headlines[1]
         assert outcome["error"] == second[name]["error"] and second[name]["log"] == ""
 
 

@@ -1,0 +1,50 @@
+"""Hold the learning rate down after a rollback, without any schedule seeing it."""
+
+import math
+from collections.abc import Callable
+
+from fastnan.guard.loop import Loop
+
+
+class Rates:
+    """The rates are scaled just before each step, and put back just after it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._scale, self._ceiling, self._highest = 1.0, math.inf, 0.0
+        self._undo: Callable[[], None] | None = None
+
+    def note_rate(self) -> None:
+        """Remember the highest rate that the schedule has given."""
+        self._highest = max(self._highest, self._scheduled())
+
+    def lower(self, factor: float, stops_rising: bool) -> str:
+        """Scale the rate for the rest of the fit, and say so.
+
+        Where a rising rate made the loss run away, it would soon be back at the same height.
+        """
+        self._scale *= factor
+        if stops_rising and self._highest:
+            self._ceiling = min(self._ceiling * factor, self._highest * self._scale)
+        held = f", and rises no higher than {self._ceiling:.3g}" if self._ceiling < math.inf else ""
+        return f"the learning rate is scaled by {self._scale:.3g} for the rest of the fit{held}"
+
+    def apply(self) -> float:
+        """Scale the rates for one step, and return the factor."""
+        factor = self._scale
+        if self._ceiling < math.inf and (rate := self._scheduled()) * factor > self._ceiling:
+            factor = self._ceiling / rate
+        if factor != 1 and self._undo is None:
+            self._undo = self._loop.scale_rates(factor)
+        return factor
+
+    def restore(self) -> None:
+        """Put the schedule's own rates back."""
+        if self._undo is not None:
+            self._undo()
+            self._undo = None
+
+    def _scheduled(self) -> float:
+        # A rate that is a tensor would cost a sync.
+        rates = (group.get("lr") for group in self._loop.hyperparameters())
+        return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
