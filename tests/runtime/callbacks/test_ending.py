@@ -255,3 +255,22 @@ def test_guard_given_to_fit_takes_over():
     resident, visitor = NanGuard("raise"), NanGuard()
     learner_on([good_batch(), bad_batch(), good_batch()], cbs=resident).fit(1, cbs=visitor)
     assert (len(resident.incidents), len(visitor.incidents)) == (0, 1)
+
+
+def test_records_stay_within_reach_and_out_of_an_export():
+    learn, _ = table_learner()
+    assert not hasattr(learn, "nan_guard")
+    learn.fit(1, cbs=NanGuard(components=lambda learn: {}))
+    learn.fit(1)
+    assert len(learn.nan_guard.incidents) == 1
+    learn.logger = print
+    learn.export()
+    assert b"fastnan" not in (learn.path / "export.pkl").read_bytes()
+
+
+def test_one_guard_serves_two_learners():
+    guard = NanGuard()
+    first, second = (learner_on(pattern(text), cbs=guard) for text in (".x.", "..x"))
+    first.fit(1), second.fit(1)
+    assert [incident.batch for incident in guard.incidents] == [1, 2]
+    assert is_finite(first.model) and is_finite(second.model)

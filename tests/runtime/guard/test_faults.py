@@ -1,0 +1,64 @@
+"""Each distinct fault is diagnosed, with few replays, and the fit ends with one summary."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastnan import NanGuard
+from fastnan.guard.faults import Faults
+from tests.runtime.learners import NAN, good_batch, kinked_loss, learner_on, learner_on_rows, pattern
+
+
+def two_bugs(pred, y):
+    """The same symptoms from two lines: one where a target is 7, one where it is 9."""
+    first = (pred * ((y - 7).abs() - 0.001).sqrt()).mean()
+    second = (pred * ((y - 9).abs() - 0.001).log()).mean()
+    return F.mse_loss(pred, y) + 1e-3 * (first + second)
+
+
+@pytest.mark.parametrize("knows_items", [True, False])
+def test_a_late_bug_with_an_old_bugs_symptoms_is_located(knows_items):
+    x, y = good_batch(rows=32)
+    y[3] = 7
+    batches = list(zip(x.split(8), y.split(8), strict=True))
+    learn = learner_on_rows(x, y, loss_func=two_bugs, shuffle=False) if knows_items else learner_on(batches)
+    learn.loss_func, guard = two_bugs, NanGuard()
+    learn.add_cb(late := type(learn.cbs[0]).__base__())
+    late.after_epoch = lambda: y[20].fill_(9 if learn.epoch == 9 else 0.5)
+    learn.fit(12, cbs=guard)
+    diagnosed = [(one.epoch, one.diagnosis.op) for one in guard.incidents if one.diagnosis]
+    assert diagnosed == [(0, "sqrt"), (1, "sqrt"), (2, "sqrt"), (10, "log")]
+
+
+@pytest.mark.parametrize("n_kinds", [1, 5, 10_000])
+def test_replays_grow_with_the_logarithm(n_kinds):
+    faults = Faults(first_replays=3)
+    replays = sum(faults.is_worth_a_replay(number % n_kinds, ()) for number in range(10_000))
+    assert math.log2(10_000) <= replays <= 3 + 4 * math.log2(2 * 10_000)
+
+
+def test_no_replay_when_they_are_off():
+    assert not Faults(first_replays=0).is_worth_a_replay("new", ())
+
+
+def test_the_summary_has_each_fault_once(caplog):
+    x, y = good_batch(rows=64)
+    x[5, 0], y[40] = NAN, 0
+    valid = [torch.full((8, 4), NAN), y[:8]]
+    learner_on_rows(x, y, loss_func=kinked_loss, shuffle=False, valid=valid).fit(20, cbs=NanGuard())
+    title, *lines = caplog.messages[-1].splitlines()
+    assert title == "fastnan: summary: 3 faults in 160 batches" and len(lines) == 9
+    assert "non-finite inputs (20 skipped in epochs 0 to 19" in lines[0] and lines[0].endswith("item 5")
+    assert "(sqrt) (20 skipped" in lines[3] and lines[3].endswith("item 40")
+    assert "validation loss is nan" in lines[6]
+    assert sum("\n" in message for message in caplog.messages) == 4 and len(caplog.messages) < 22
+
+
+def test_an_interrupted_fit_is_summed_up_too(caplog):
+    learn = learner_on(pattern(".x.x."))
+    learn.metrics = lambda pred, y: {}["no such key"]
+    with pytest.raises(KeyError):
+        learn.fit(1, cbs=NanGuard())
+    assert caplog.messages[-1].startswith("fastnan: summary: 1 fault in 5 batches")

@@ -1,0 +1,191 @@
+"""What is particular to Lightning and to the Hugging Face Trainer, and guards in the wrong place."""
+
+import pickle
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+import transformers
+from torch import nn
+
+from fastnan import Guard, LightningGuard, NanGuard, guard_trainer
+from tests.runtime.learners import assert_identical, is_finite, learner_on, mlp, pattern, without_bad
+from tests.runtime.loops import Fit, Served
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Regressor(pl.LightningModule):
+    def __init__(self, optimizer=torch.optim.Adam):
+        super().__init__()
+        self.net, self.error, self.make_optimizer = mlp(), torchmetrics.MeanAbsoluteError(), optimizer
+
+    def training_step(self, batch):
+        pred = self.net(batch[0])
+        self.error(pred, batch[1])
+        self.log_dict({"loss": (loss := F.mse_loss(pred, batch[1])), "error": self.error}, on_epoch=True)
+        return {"loss": loss, "pred": pred.detach()}
+
+    def validation_step(self, batch):
+        self.log("val_loss", F.mse_loss(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+def loader(batches):
+    return torch.utils.data.DataLoader(Served(batches), None)
+
+
+def lightning_fit(batches, *callbacks, module=None, valid=None, ckpt_path=None, **options):
+    trainer = pl.Trainer(callbacks=list(callbacks), **{"max_epochs": 1, **QUIET, **options})
+    trainer.fit(module or Regressor(), loader(batches), valid and loader(valid), ckpt_path=ckpt_path)
+    return trainer
+
+
+def test_lightning_logs_and_metrics_never_see_a_skipped_batch():
+    guarded, clean = lightning_fit(pattern(".x.."), LightningGuard()), lightning_fit(without_bad(".x.."))
+    assert_identical(guarded.callback_metrics, {**clean.callback_metrics, "skipped_batches": torch.ones(())})
+
+
+def test_lightning_is_left_as_it_was_and_the_guard_pickles():
+    guard = pickle.loads(pickle.dumps(LightningGuard()))
+    guarded, plain = lightning_fit(pattern(".x."), guard), lightning_fit(pattern("..."))
+    for part in (lambda one: one.strategy, lambda one: one.fit_loop.epoch_loop.automatic_optimization):
+        assert vars(part(guarded)).keys() == vars(part(plain)).keys()
+    guarded.validate(guarded.lightning_module, loader(pattern("x")), verbose=False)
+    assert len(pickle.loads(pickle.dumps(guard)).incidents) == 1 and guard.warnings == []
+
+
+def test_lightning_resumes_and_says_what_its_trackers_will_do():
+    first, guard = lightning_fit(pattern("..")), LightningGuard()
+    stopping, saved = pl.callbacks.EarlyStopping("val_loss"), first.checkpoint_callback.best_model_path
+    lightning_fit(pattern(".x."), guard, stopping, valid=pattern("x"), ckpt_path=saved, max_epochs=3)
+    assert [(one.epoch, one.batch) for one in guard.incidents] == [(1, 1)]
+    assert "EarlyStopping follows val_loss: it will stop the fit" in str(guard.warnings[0])
+
+
+def test_lightning_module_that_leaves_batches_out_itself():
+    class Choosy(Regressor):
+        def training_step(self, batch, number):
+            return super().training_step(batch) if number % 2 else None
+
+    with pytest.warns(match="returned `None`"):
+        guarded, plain = (
+            lightning_fit(pattern("...."), *one, module=Choosy()) for one in ([LightningGuard()], [])
+        )
+    assert_identical(guarded.model.state_dict(), plain.model.state_dict())
+
+
+def test_lightning_refuses_what_it_cannot_guard():
+    manual = Regressor()
+    manual.automatic_optimization = False
+    deepspeed = type("DeepSpeedStrategy", (pl.strategies.SingleDeviceStrategy,), {})()
+    for name, options in (
+        ("manual optimization", {"module": manual}),
+        ("LBFGS", {"module": Regressor(torch.optim.LBFGS)}),
+        ("DeepSpeed", {"strategy": deepspeed, "accelerator": "auto"}),
+    ):
+        with pytest.raises(NotImplementedError, match=name):
+            lightning_fit(pattern("."), LightningGuard(), **options)
+
+
+def language_trainer(kind=transformers.Trainer, ignored=(5,), **options):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+    rows = [
+        {"input_ids": tokens, "labels": torch.full_like(tokens, -100) if n in ignored else tokens}
+        for n, tokens in enumerate(torch.randint(20, (8, 6)))
+    ]
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(
+        ".", **{"per_device_train_batch_size": 1, "num_train_epochs": 1, **quiet, **options}
+    )
+    return kind(transformers.GPT2LMHeadModel(config), arguments, train_dataset=rows, eval_dataset=rows)
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, *rest):
+        self.seen = [*getattr(self, "seen", []), len(inputs)]
+        labels = inputs.pop("labels")
+        loss = F.cross_entropy(model(**inputs).logits.transpose(1, 2), labels)
+        loss.backward()
+        return loss.detach()
+
+
+@pytest.mark.parametrize("kind", [transformers.Trainer, OwnStep])
+def test_trainer_goes_through_an_all_ignored_batch_and_names_it(kind):
+    trainer = language_trainer(kind, logging_steps=4)
+    guard_trainer(trainer, "raise")
+    guard, output = guard_trainer(trainer), trainer.train()  # the later guard takes over
+    (incident,) = guard.incidents
+    assert incident.diagnosis.items == (5,) and "ignore" in str(incident.diagnosis)
+    assert is_finite(trainer.model) and len(getattr(trainer, "seen", range(8))) == 8
+    logged = [record["loss"] for record in trainer.state.log_history if "loss" in record]
+    assert [*logged, output.training_loss] == pytest.approx([3.0] * 3, abs=0.05)  # about log(20)
+    assert trainer.state.log_history[-1]["skipped_batches"] == 1
+    assert not {"training_step", "log"} & vars(trainer).keys()
+
+
+def test_trainer_resumes_and_validates():
+    options = {"save_strategy": "steps", "save_steps": 2, "per_device_eval_batch_size": 1}
+    guard_trainer(first := language_trainer(**options))
+    first.train()
+    resumed = language_trainer(**options, eval_strategy="epoch")
+    guard = guard_trainer(resumed)
+    resumed.train(resume_from_checkpoint="checkpoint-2")
+    done = [one for one in first.callback_handler.callbacks[0].incidents if one.batch >= 2]
+    assert (
+        [(one.batch, one.diagnosis.items) for one in guard.incidents]
+        == [(one.batch, (5,)) for one in done]
+        != []
+    )
+    assert [(one.trigger, one.diagnosis.items) for one in guard.warnings] == [("validation", (5,))]
+
+
+def test_trainer_logs_are_the_same_in_a_healthy_fit():
+    guarded, plain = (Fit(pattern("....")).run("huggingface", flag) for flag in (True, False))
+    assert guarded.logged == plain.logged and guarded.skips == []
+
+
+def test_what_is_unsupported_is_refused_by_name():
+    trainer, model = language_trainer(), mlp()
+    trainer.args.deepspeed = {"zero_optimization": {"stage": 2}}
+    engine = type("DeepSpeedEngine", (nn.Sequential,), {})(model)
+    for make in (
+        partial(guard_trainer, trainer),
+        partial(Guard, engine, torch.optim.SGD(model.parameters())),
+    ):
+        with pytest.raises(NotImplementedError, match="DeepSpeed"):
+            make()
+
+
+def test_a_guard_in_the_wrong_trainer_says_which_to_use():
+    model = mlp()
+    guards = {
+        "NanGuard": NanGuard(),
+        "LightningGuard": LightningGuard(),
+        "Guard": Guard(model, torch.optim.SGD(model.parameters())),
+    }
+    hf = language_trainer()
+    takers = {
+        "NanGuard": lambda guard: learner_on(pattern(".")).fit(1, cbs=guard),
+        "LightningGuard": lambda guard: lightning_fit(pattern("."), guard),
+        "guard_trainer": lambda guard: transformers.Trainer(hf.model, hf.args, callbacks=[guard]),
+    }
+    for right, take in takers.items():
+        for guard in (guard for name, guard in guards.items() if name != right):
+            with pytest.raises(TypeError, match=rf"wrong guard here: .*{right}\("):
+                take(guard)
+    for right, trainer in (("NanGuard", learner_on(pattern("."))), ("LightningGuard", pl.Trainer(**QUIET))):
+        for make in (guard_trainer, Guard):
+            with pytest.raises(TypeError, match=rf"{right}\("):
+                make(trainer)
