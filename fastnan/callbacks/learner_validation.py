@@ -85,4 +85,4 @@ class LearnerValidation:
             found = investigate(nn.Identity(), step, pair, with_rows=False, backward=False)
         except Exception:  # the metric is named all the same
             return Answer()
-        return Answer(found if found and found.phase == "forward" else None)
+        return Answer(found if found and found.phase == "forward" and found.line else None)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastnan.diagnosis.record import Diagnosis
+from fastnan.diagnosis.record import Diagnosis, brief
 from fastnan.diagnosis.run import RunSoFar
 from fastnan.guard.examiner import Answer, Examiner
 from fastnan.guard.journal import Journal, noting
@@ -26,6 +26,7 @@ from fastnan.tensors.ranks import Ranks
 
 # The ranks share their gradients, so a bad one shows on every rank and accuses none.
 _SHARED: tuple[Trigger, ...] = ("gradient", "huge_gradient", "loss_scale")
+_FEW_ITEMS = 8
 _IN_DATA = ("input", "target")
 
 
@@ -100,7 +101,8 @@ class Responder:
             evidence = evidence._replace(fails_when_sound=self._fails_when_sound(diagnosis, lead))
         verdict = at_end or fit.policy.decide(first.trigger, evidence)
         incident = self.located(fit.journal.incident(found[lead], verdict), diagnosis, at_fault)
-        incident = noting(incident, answers[lead].note, self._advice(verdict, evidence, diagnosis))
+        incident = noting(incident, answers[lead].note, _small_batch(diagnosis, seen[lead].samples))
+        incident = noting(incident, self._advice(verdict, evidence, diagnosis))
         incident = noting(incident, self._save(incident, answers[fit.ranks.own], lead, is_due))
         if lead == fit.ranks.own:
             self.keep_samples(diagnosis)
@@ -225,6 +227,16 @@ class Responder:
             except Exception as error:  # a full disk must not cost the run
                 say(f"could not save the incident in {fit.settings.save_dir}: {error}")
                 return "the incident could not be saved"
+
+
+def _small_batch(diagnosis: Diagnosis | None, samples: Sequence[Hashable]) -> str | None:
+    """Where no one row is at fault, as when every target is ignored, say which few items the batch held."""
+    if diagnosis is None or diagnosis.rows or diagnosis.phase == "parameter":
+        return None
+    are_few_items = 0 < len(samples) <= _FEW_ITEMS and isinstance(samples[0], int)
+    return (
+        f"the batch held dataset item{'s' * (len(samples) > 1)} {brief(samples)}" if are_few_items else None
+    )
 
 
 def _symptoms(finding: Finding) -> Hashable:

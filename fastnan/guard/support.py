@@ -69,6 +69,11 @@ class Misplaced:
         """Refuse Lightning's Trainer."""
         wrong_trainer(type(self).__name__, "lightning")
 
+    state_key = "fastnan"  # Lightning reads this ahead of any event
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        """Let that refusal through."""
+
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         """Refuse the Hugging Face Trainer."""
         wrong_trainer(type(self).__name__, "transformers")

@@ -12,7 +12,7 @@ from torch import nn
 
 from fastnan import NanGuard, NonFiniteError
 from tests.runtime.diabetes import diabetes_learner, valid_loss
-from tests.runtime.healthy_fits import FITS
+from tests.runtime.healthy_fits import FITS, net
 from tests.runtime.learners import assert_identical, bad_batch, good_batch, learner_on, on, pattern, silenced
 from tests.runtime.sentinels import fit_at_a_growing_rate, sgd_learner
 
@@ -98,8 +98,10 @@ def test_sentinel_rows_are_named_and_cost_little(name):
 
 @pytest.mark.parametrize("first", [0, 4])
 def test_a_nan_after_a_spike_points_back_to_it(first):
+    torch.manual_seed(0)
+    learn = learner_on(with_sentinels(30, first), net(4, 16, 16, 1), valid=[good_batch()], opt_func=SGD)
     with pytest.raises(NonFiniteError) as caught:
-        linear_learner(with_sentinels(6, first)).fit(20, cbs=NanGuard())
+        learn.fit(1, 1e-2, cbs=NanGuard())
     assert f"spike at batch {first} of epoch 0" in str(caught.value)
     assert "learning rate" not in str(caught.value)
 

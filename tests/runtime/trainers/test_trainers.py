@@ -127,7 +127,7 @@ def test_trainer_goes_through_an_all_ignored_batch_and_names_it(kind):
     guard_trainer(trainer, "raise")
     guard, output = guard_trainer(trainer), trainer.train()  # the later guard takes over
     (incident,) = guard.incidents
-    assert incident.diagnosis.items == (5,) and "ignore" in str(incident.diagnosis)
+    assert incident.notes == ("the batch held dataset item 5",) and "ignore" in str(incident.diagnosis)
     assert is_finite(trainer.model) and len(getattr(trainer, "seen", range(8))) == 8
     logged = [record["loss"] for record in trainer.state.log_history if "loss" in record]
     assert [*logged, output.training_loss] == pytest.approx([3.0] * 3, abs=0.05)  # about log(20)
@@ -137,18 +137,13 @@ def test_trainer_goes_through_an_all_ignored_batch_and_names_it(kind):
 
 def test_trainer_resumes_and_validates():
     options = {"save_strategy": "steps", "save_steps": 2, "per_device_eval_batch_size": 1}
-    guard_trainer(first := language_trainer(**options))
-    first.train()
+    language_trainer(ignored=(), **options).train()
     resumed = language_trainer(**options, eval_strategy="epoch")
     guard = guard_trainer(resumed)
     resumed.train(resume_from_checkpoint="checkpoint-2")
-    done = [one for one in first.callback_handler.callbacks[0].incidents if one.batch >= 2]
-    assert (
-        [(one.batch, one.diagnosis.items) for one in guard.incidents]
-        == [(one.batch, (5,)) for one in done]
-        != []
-    )
-    assert [(one.trigger, one.diagnosis.items) for one in guard.warnings] == [("validation", (5,))]
+    (incident,) = guard.incidents
+    assert (incident.batch, incident.notes) == (7, ("the batch held dataset item 5",))
+    assert [(one.trigger, one.batch) for one in guard.warnings] == [("validation", 5)]
 
 
 def test_trainer_logs_are_the_same_in_a_healthy_fit():
