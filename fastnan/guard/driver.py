@@ -30,7 +30,7 @@ class Driver:
         trackers: Mapping[int, ItemTracker],  # by their loader's id
     ) -> None:
         refuse_unsupported([*loop.model.modules(), *loop.optimizers], settings.action == "rollback")
-        self._loop, self.core = loop, Core(loop, settings, history)
+        self.loop, self.core = loop, Core(loop, settings, history)
         self._settings, self._stop = settings, stop
         self._trackers, self._no_tracker = trackers, loop.tracker
         self._n_validated = 0
@@ -57,7 +57,7 @@ class Driver:
 
     def begin(self, number: int, batch: Any, step: Step, loader: Any) -> None:
         """Start a training batch. `step` gives its loss again, for a replay."""
-        self._loop.step, self._loop.tracker = step, self._trackers.get(id(loader), self._no_tracker)
+        self.loop.step, self.loop.tracker = step, self._trackers.get(id(loader), self._no_tracker)
         self.is_cancelled = self.has_ended
         if not (self.has_ended or self.obey(self.core.begin_batch(number))):
             self.core.before_forward(batch)
@@ -79,7 +79,7 @@ class Driver:
         if self.is_cancelled or loss is None:
             return self.core.end_batch()
         try:
-            parts = {**(named or {}), **self._loop.components(self._settings.components)}
+            parts = {**(named or {}), **self.loop.components(self._settings.components)}
             incident = self.core.check(Losses(loss, loss, parts))
             self.core.end_batch()
         except BaseException:
@@ -104,7 +104,7 @@ class Driver:
         loader: Any,
     ) -> T | None:
         """Run a validation batch. None if it raised over a bad value."""
-        watch, self._loop.tracker = self.core.validation, self._trackers.get(id(loader), self._no_tracker)
+        watch, self.loop.tracker = self.core.validation, self._trackers.get(id(loader), self._no_tracker)
         watch.begin_batch(self._n_validated, batch)
         self._n_validated += 1
         try:

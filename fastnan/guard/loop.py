@@ -43,6 +43,8 @@ class Loop:
         self.model, self.optimizers, self.scale, self.words = model, optimizers, scale, words
         self.subject, self._also, self.callbacks = subject, also, callbacks
         self.tracker = track_items(None)
+        # Adds what a trainer knows of its own arithmetic, given the batch's rows.
+        self.amend: Callable[[Diagnosis, int], Diagnosis] = lambda diagnosis, n_rows: diagnosis
         self.batch_number = 0  # of the running batch, in its pass over the loader
 
     def roots(self) -> list[nn.Module]:
@@ -122,7 +124,7 @@ class Loop:
         drawn = self.tracker.drawn(self.batch_number)
         arrival = replace(self.arrival(kept), drawn=drawn if isinstance(drawn, Sequence) else ())
         return explain_arrival(
-            diagnosis,
+            self.amend(diagnosis, kept.n_rows),
             replace(arrival, pipeline=self.tracker.pipeline(), row_items=self.find_items(kept.n_rows)),
         )
 

@@ -51,13 +51,9 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._undo.close()  # of a try that ran out of memory
         trainer, self._loader = self._trainer, parts["train_dataloader"]
-        stop, callbacks = (
-            partial(setattr, control, "should_training_stop", True),
-            trainer.callback_handler.callbacks,
-        )
-        self._start(
-            trainer.model_wrapped, [trainer.optimizer], trainer.accelerator.scaler, trainer, callbacks, stop
-        )
+        stop, scaler = partial(setattr, control, "should_training_stop", True), trainer.accelerator.scaler
+        callbacks = trainer.callback_handler.callbacks
+        self._start(trainer.model_wrapped, [trainer.optimizer], scaler, trainer, callbacks, stop)
         self._track(self._loader)
         self._losses = internals.LoggedLosses(self._settings.show_skipped)
         self._undo.callback(wrap(trainer, "log", self._losses.log))
@@ -88,9 +84,9 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
 
     def _training_step(self, run: Run, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         driver, self._number = self._driver, self._number + 1
-        driver.begin(
-            self._number, inputs, internals.replay_of(self._trainer, run, rest, options), self._loader
-        )
+        replay = internals.replay_of(self._trainer, run, rest, options)
+        driver.loop.amend = partial(internals.with_ignored_targets, [*rest, *options.values()])
+        driver.begin(self._number, inputs, replay, self._loader)
         driver.core.before_gradients()
         driver.check(loss := driver.attempt(partial(run, model, inputs, *rest, **options)))
         self._losses.count(driver.is_cancelled)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastnan.diagnosis.record import Diagnosis
 from fastnan.diagnosis.replay.replayer import Step
 from fastnan.guard.support import refuse
 from fastnan.tensors.patching import shadow, shadowed
@@ -80,11 +82,27 @@ class LoggedLosses:
                 logs[name] *= (healthy + skipped) / healthy
             elif skipped and name == "loss":
                 del logs[name]
-                logs.pop("grad_norm", None)
+            if skipped and logs.get("grad_norm") == 0:  # of a step that was left out
+                del logs["grad_norm"]
             if n_skipped or self._show_skipped:
                 logs["skipped_batches"] = n_skipped
             self._counts["loss"] = [0, 0]
         return run(logs, *arguments, **options)
+
+
+def with_ignored_targets(arguments: Sequence[Any], diagnosis: Diagnosis, n_rows: int) -> Diagnosis:
+    """The Trainer counts the targets before the step, so a replay cannot see why it divides by 0."""
+    count = next(iter(arguments), None)
+    if diagnosis.op != "div" or "num_items" not in (diagnosis.source or "") or count is None or count != 0:
+        return diagnosis
+    return replace(
+        diagnosis,
+        origin="every label of this step is -100 (ignored), so the Trainer's num_items_in_batch is 0",
+        hint="filter out the examples with no label left, as when truncation cuts off the whole answer",
+        rows=tuple(range(n_rows)),
+        rule=None,
+        fix_tried=False,
+    )
 
 
 class _AtBackward(BaseException):

@@ -1,5 +1,6 @@
 """Ctrl-C at any moment, and exceptions in callbacks."""
 
+import inspect
 import signal
 import sys
 
@@ -53,7 +54,8 @@ def interrupted_fit(target, batch, *callbacks, **settings):
     watch = on("after_batch", lambda learn: sys.setprofile(None if learn.iter else calls))
     try:
         learn.fit(1, cbs=[NanGuard(**settings), *callbacks, watch])
-        assert target is None or target not in calls.places
+        # Python drops an interrupt that lands while it is closing a generator.
+        assert target not in calls.places or target[0].co_flags & inspect.CO_GENERATOR
     except KeyboardInterrupt:
         assert target is not None
     finally:
@@ -74,7 +76,8 @@ def test_ctrl_c_at_every_call_into_the_package_during_a_bad_batch():
     assert len(places) > 200
     for place in places:
         learn, _ = interrupted_fit(place, bad_batch())
-        assert is_finite(learn.model) and learn.model.norm.num_batches_tracked == 1, place
+        went_on = learn.train_iter == 3
+        assert is_finite(learn.model) and learn.model.norm.num_batches_tracked == 1 + went_on, place
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
