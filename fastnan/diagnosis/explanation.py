@@ -15,7 +15,6 @@ from fastnan.diagnosis.fixes.trial import Outcome, Result, try_remedy
 from fastnan.diagnosis.replay.pauses import inspecting
 from fastnan.diagnosis.replay.replayer import Replayer
 from fastnan.diagnosis.tracing.calls import Call
-from fastnan.diagnosis.tracing.excerpt import stored_behind
 from fastnan.diagnosis.tracing.source import Owner, location_of, owner
 
 # The stock hints of these are about the operator's own line, which a library's caller cannot edit.
@@ -26,7 +25,6 @@ _EDITS_THE_OPERATOR = (
     Remedy.CAP,
     Remedy.AWAY_FROM_ORIGIN,
 )
-_ABOUT_THE_ROOT = (Code.LOG_OF_SOFTMAX, Code.VANISHING_EPS)
 
 
 def completed(cause: Cause, call: Call, scene: Scene, replayer: Replayer) -> Cause:
@@ -45,8 +43,8 @@ def completed(cause: Cause, call: Call, scene: Scene, replayer: Replayer) -> Cau
             root = None
         if root:
             cause = judged(cause, root, scene, site.op)
-        node = scene.excerpt.lineage.nodes[call.number]
-        cause = with_root_of_size(cause, scene, stored_behind([node]), _is_about_size(cause, root))
+        if _is_about_size(cause, root):
+            cause = with_root_of_size(cause, call, scene)
     if cause.remedy is None:
         return cause
     line = site.backward_line if site.backward_line and site.own_line else site.own_line
@@ -81,28 +79,41 @@ def _is_about_size(cause: Cause, root: Root | None) -> bool:
     return cause.is_overflow or is_saturated or cause.text == UNKNOWN.text or cause.remedy is Remedy.JITTER
 
 
+def _is_at_edge(cause: Cause) -> bool:
+    return cause.suspect is not None and cause.suspect.flaw is Flaw.AT_EDGE
+
+
 def _remark(cause: Cause, root: Root | None, advice: str) -> str:
     """Add what a cure of this batch leaves unsaid."""
-    if cause.rule is Code.LOG_OF_SOFTMAX and "log_softmax" not in advice:
-        return f"; better still, {cause.hint}"
-    is_data = root and root.stored and root.stored.holder == "batch" and len(root.trail) == 1
-    if is_data and cause.rule is Code.UNGUARDED_LOG and not cause.is_hidden and not cause.is_slope:
-        return "; but if these values only mark missing data, leave them out"
+    if cause.better and "log_softmax" not in advice:
+        return f"; better still, {cause.better}"
+    is_data = root is not None and not any(link.is_learned for link in root.trail)
+    if (
+        is_data
+        and cause.remedy is Remedy.MARGIN
+        and _is_at_edge(cause)
+        and not (cause.is_hidden or cause.is_slope)
+    ):
+        return "; but if these samples are invalid or missing, leave them out"
     return ""
 
 
 def _suggestion(cause: Cause, call: Call, root: Root | None, scene: Scene, outcome: Outcome) -> str | None:
     """Choose the advice where no edit could be shown to work."""
     site = call.site
-    if cause.rule in _ABOUT_THE_ROOT:
+    if cause.better or cause.rule is Code.VANISHING_EPS:
         return cause.hint
     is_own = site.line is not None and site.line == site.own_line and not site.is_wrapped
     if not is_own and cause.remedy in _EDITS_THE_OPERATOR and not (cause.is_slope and cause.misuse):
         return for_caller(cause, call, root, scene)
     # To leave out a prediction whose scale is 0 would reward the model for making more of them.
     is_learned = cause.remedy is Remedy.LEAVE_OUT and root is not None and root.trail[0].is_learned
-    is_at_edge = cause.suspect is not None and cause.suspect.flaw is Flaw.AT_EDGE and not cause.is_hidden
-    if root and is_at_edge and (is_learned or outcome is Outcome.HANGS_ON_THE_MARGIN):
+    if (
+        root
+        and _is_at_edge(cause)
+        and not cause.is_hidden
+        and (is_learned or outcome is Outcome.HANGS_ON_THE_MARGIN)
+    ):
         return what_is_wrong(cause, root, scene, site.op)
     if outcome is Outcome.STILL_FAILS and cause.remedy is not Remedy.CAP:
         return f"{cause.hint}; that alone left this batch failing"

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastnan.diagnosis import causes
 from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause, Evidence
 from fastnan.diagnosis.causes.matrices import unfit_matrix
-from fastnan.diagnosis.causes.misuse import loss_calls
+from fastnan.diagnosis.causes.misuse import calls_with_targets
 from fastnan.diagnosis.causes.refused import by_constraint, by_kernel
 from fastnan.diagnosis.causes.scene import Scene
 from fastnan.diagnosis.causes.sizes import too_large
@@ -82,7 +82,7 @@ class Findings:
         """Fetch the values of some calls, and of those that led to them."""
         trace, run = self._trace, self._run
         # A misused loss is looked for only as the reason why weights have grown.
-        losses = loss_calls(trace.lineage) if run and run.steps else []
+        losses = calls_with_targets(trace.lineage) if run and run.steps and run.has_diverged() else []
         nodes = [*filter(None, wanted), *losses]
         excerpt = Excerpt(
             self._replayer, trace.lineage, nodes, backward=trace.symptom not in ("loss", "buffer")

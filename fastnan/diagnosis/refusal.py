@@ -53,6 +53,7 @@ class Refusal:
     tensors: tuple[Tensor, ...] = ()  # the candidates; none where a kernel refused its operand
     constraint: Any = None  # the one of `torch.distributions` that the first of them broke
     subject: str | None = None  # such as "the scale of Normal"
+    is_non_finite: bool = False  # the error itself shows that the value was a NaN or an infinity
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -85,22 +86,23 @@ def _read(error: Exception) -> Refusal | None:
         variance = frame.f_locals.get("var") if frame.f_code.co_name == "gaussian_nll_loss" else None
         if isinstance(variance, Tensor):
             return Refusal((variance,), torch.distributions.constraints.nonnegative, "the variance")
-        return Refusal()
+        return Refusal(is_non_finite="invalid numeric entries" in message)
     held = tuple(t for frame, _ in reversed(frames) for t in _spoiled_among(list(frame.f_locals.values())))
     if any(_VALUE_ERRORS.search(kind.__name__) for kind in type(error).__mro__):
-        return Refusal(held if _was_raised_by_python(error) else ())
+        is_non_finite = not re.search("LinAlg|PSD", type(error).__name__)
+        return Refusal(held if _was_raised_by_python(error) else (), is_non_finite=is_non_finite)
     if not _was_raised_by_python(error):
         is_about_values = isinstance(error, RuntimeError | ValueError | OverflowError)
-        return Refusal() if is_about_values and _SAYS_NON_FINITE.search(message) else None
+        return Refusal(is_non_finite=True) if is_about_values and _SAYS_NON_FINITE.search(message) else None
     check = _Check(frame, failed_test(frame.f_code.co_filename, frames[-1][1]))
     if check.is_about_structure:
         return None
     if check.failed_on_a_value():
-        return Refusal((*_spoiled_among(check.values), *held))
+        return Refusal((*_spoiled_among(check.values), *held), is_non_finite=True)
     # A function such as `torch._assert` is handed only the verdict, so its message has to serve.
     is_credible = held or "assert" in frame.f_code.co_name or any(map(_is_spoiled, frame.f_locals.values()))
     says_so = _SAYS_NON_FINITE.search(message.partition("tensor(")[0])
-    return Refusal(held) if is_credible and says_so else None
+    return Refusal(held, is_non_finite=True) if is_credible and says_so else None
 
 
 def _by_distribution(frame: FrameType, value: Tensor) -> Refusal:

@@ -23,8 +23,8 @@ from fastnan.tensors.nested import Layout, Rows
 _SURELY_ORDINARY, _NEVER_ORDINARY = 3, 10
 # An experiment confirms the rows, so they need not be as far out as when nothing does.
 _SUSPECT_RATIO = 10
-# One operation accounts for a spike if it enlarged its operands this much, and nearly as much as the spike.
-_CLEAR_LEAP, _SHARE_OF_SPIKE = 100, 0.1
+# One operation accounts for a spike if it enlarged its operands this much, and by half of the spike's digits.
+_CLEAR_LEAP = 100
 _STEEP = frozenset(("div", "reciprocal", "exp", "pow", "rsqrt"))
 
 
@@ -85,7 +85,7 @@ def _where_it_grew(
     trace = follow(replayer, failure)
     if trace is None or not isinstance(birth := trace.origin.start, Birth) or birth.operator not in _STEEP:
         return None
-    is_clear = trace.leap >= max(_CLEAR_LEAP, _SHARE_OF_SPIKE * spike)
+    is_clear = trace.leap >= max(_CLEAR_LEAP, math.sqrt(spike))
     return Findings(replayer, layout, trace, run).diagnosis(with_rows=False) if is_clear else None
 
 

@@ -121,12 +121,9 @@ def _refused(error: Exception, tracer: Tracer) -> Trace | None:
         return Trace("error", refuser, lineage, refused=kept)
     tested = tracer.tested[1] if tracer.tested and tracer.tested[0].line == line else None
     if not (node and (node.number == tracer.raiser or node.operator.is_decomposition)):  # no kernel's error
-        tested = (
-            tested
-            or tracer.origin_of(refusal.tensors[:1])
-            or (tracer.tested and tracer.tested[1])
-            or tracer.latest
-        )
+        tested = tested or tracer.origin_of(refusal.tensors[:1])
+        if refusal.is_non_finite:  # it may have left torch, to be refused by Python, NumPy or SciPy
+            tested = tested or (tracer.tested[1] if tracer.tested else tracer.latest)
     if tested:
         return Trace("error", tested, lineage, line)
     return Trace("error", refuser, lineage, refused=Refused(message, refusal))

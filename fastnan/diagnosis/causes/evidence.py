@@ -67,6 +67,7 @@ class Cause:
     suspect: Suspect | None = None  # the operand to follow back
     remedy: Remedy | None = None
     misuse: str | None = None  # the hint if the operand is wrong altogether, where the operation suggests one
+    better: str | None = None  # a rewrite that does more than any margin, but cannot always be tried
     origin: str | None = None
     is_hidden: bool = False  # the value never reached the loss, but spoiled the gradient
     is_tried: bool = False

@@ -142,6 +142,8 @@ def zero_times_inf(evidence: Evidence) -> Cause | None:
         return None
     text = f"0 times inf is NaN, in {evidence.share(met)}: multiplying by zero does not remove an infinity"
     hint = "replace the infinities before multiplying, as in p * logp.masked_fill(mask, 0)"
+    if evidence.call.site.is_wrapped:
+        hint = f"{evidence.called} multiplies masked entries by 0: mask with a finite number, such as -1e4"
     return Cause(
         text, hint, Code.INF_TIMES_MASK, suspect=minus_infinities(evidence), remedy=Remedy.FINITE_MASK
     )
@@ -177,6 +179,13 @@ def mask_let_out(evidence: Evidence) -> Cause | None:
     if evidence.op in SELECTIONS:
         text = f"a fully masked row: only infinities were left to choose from in {count(evidence.elements)}"
         return Cause(text, MASKED_ROW_HINT, Code.MASKED_SOFTMAX)
+    if evidence.called == "cross_entropy":
+        text = (
+            "label_smoothing gives every class some weight, the masked ones too, and their loss is infinite"
+        )
+        return Cause(
+            text, "drop label_smoothing, or smooth over the unmasked classes only", Code.INF_TIMES_MASK
+        )
     text = "it computed with a mask's infinities, which only softmax, max and the like leave out"
     return Cause(text, "select the unmasked elements first, or set the masked ones to 0", Code.INF_TIMES_MASK)
 

@@ -34,10 +34,15 @@ def for_caller(cause: Cause, call: Call, root: Root | None, scene: Scene) -> str
                 f"the slope at 0 is finite only for an exponent of at least 1: raise {knob}, now {exponent:g}"
             )
     if guard := next(filter(_GUARD_NAME.search, numbers), None):
-        return f"this line is inside {owner}: try a larger {guard}, now {numbers[guard]:g}"
+        return f"this happens inside {owner}: try a larger {guard}, now {numbers[guard]:g}"
+    operation = operation_at(call.site.own_line) if call.site.own_line else None
+    if guard := next(
+        (k.arg for k in getattr(operation, "keywords", ()) if _GUARD_NAME.search(k.arg or "")), None
+    ):
+        return f"this happens inside {owner}: pass a larger {guard}"
     if root and cause.suspect and cause.suspect.flaw in (Flaw.AT_EDGE, Flaw.OUTSIDE):
         return what_is_wrong(cause, root, scene, owner)
-    return f"this line is inside a library: keep such values out of what {owner} is given, or scale them down"
+    return f"this happens inside {owner}: skip it for such inputs, or keep them out of what it is given"
 
 
 def _exponent_in_source(call: Call) -> str | None:

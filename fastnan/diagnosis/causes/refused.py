@@ -57,11 +57,14 @@ def by_constraint(value: Tensor, broken: Tensor, constraint: Any, subject: str, 
     excess = domain.excess(values)
     is_closed = kind.startswith(("Integer", "Simplex"))
     if (outside := broken & ((excess > 0) if is_closed else (excess >= 0))).any():
-        return _out_of(domain, value, outside, subject)
-    needs = {"Simplex": "must sum to 1", "Boolean": "must be 0 or 1"}.get(kind, f"must satisfy {constraint}")
+        hint = "if these are logits, pass them as logits=; otherwise apply softmax or a sigmoid"
+        return replace(_out_of(domain, value, outside, subject), misuse=hint if "probs" in subject else None)
+    needs = {"Simplex": "must sum to 1", "Boolean": "must be 0 or 1"}.get(kind, f"must satisfy {kind}")
     needs = "must be a whole number" if kind.startswith("Integer") and values[broken].frac().any() else needs
-    text = f"{subject} {needs}, and did not in {count(broken)}, which include {values[broken][0]:.6g}"
+    text = f"{subject} {needs}, which fails in {count(broken)}, such as {values[broken][0]:.6g}"
     hint = f"give {called} only values that it allows, or use a distribution that allows these"
+    if kind == "LowerCholesky":
+        hint = "keep it lower triangular, and pass its diagonal through softplus or exp"
     return Cause(text, hint, suspect=Suspect(value, broken, Flaw.OTHER))
 
 

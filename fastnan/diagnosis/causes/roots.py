@@ -124,6 +124,8 @@ def find_root(suspect: Suspect, excerpt: Excerpt) -> Root:
         call, elements = excerpt.call_of(node), found[1]
         if call is None or call.site.backward or call.operator.is_random or not elements.numel():
             return Root(How.RANDOM if node.operator.is_random else How.COMPUTED, trail, elements)
+        if call.operator.name in _PRODUCTS and suspect.flaw not in (Flaw.AT_EDGE, Flaw.HUGE):
+            return Root(How.LAYER if is_layer_output(node) else How.COMPUTED, trail, elements)
         operands = [
             (tensor, marks)
             for tensor, marks in dependence(call, found[0].output, elements)
@@ -231,10 +233,11 @@ def _how(call: Call, node: Node, suspect: Suspect, given: list[Tensor]) -> How:
     if suspect.flaw is Flaw.AT_EDGE:
         if name in _SPREADS:
             return How.CONSTANT
-        if name in _CUTS:
+        if name in _CUTS or (name == "to_copy" and not call.outputs[0].is_floating_point()):
             return How.CUT
         shrinks = name in ("mul", "div", "pow", "prod", "cumprod") and not suspect.values.any()
-        if name in _SATURATING or name == "to_copy" or shrinks:
+        saturates = name in _SATURATING and any(magnitude(values) > 1 for values in given)
+        if saturates or shrinks or name == "to_copy":
             return How.SATURATED
     return How.LAYER if is_layer_output(node) else How.COMPUTED
 

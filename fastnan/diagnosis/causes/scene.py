@@ -14,7 +14,7 @@ from fastnan.diagnosis.tracing.source import location_of
 from fastnan.diagnosis.tracing.syntax import name_of, operation_at, text_at
 from fastnan.tensors.nested import Layout
 
-_LONGEST_QUOTE = 60
+_LONGEST_QUOTE = 80
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ from dataclasses import replace
 from fastnan.diagnosis.causes.evidence import UNKNOWN, Cause
 from fastnan.diagnosis.causes.misuse import misused_loss
 from fastnan.diagnosis.causes.scene import Scene
-from fastnan.diagnosis.outliers import HUGE_DATA_HINT, is_mask, outliers_in
+from fastnan.diagnosis.outliers import HUGE_DATA_HINT, Outliers, is_mask, outliers_in
 from fastnan.diagnosis.run import DIVERGED_GROWTH, RunSoFar
+from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.excerpt import stored_behind
 from fastnan.diagnosis.tracing.origins import Stored
 from fastnan.tensors.values import magnitude, real
 
@@ -16,35 +18,54 @@ _UNSCALED = 50
 _OUTLIER_RATIO = 30
 # Weights that compound, as a recurrent layer's do, can overflow well before they have grown a hundredfold.
 _NOTABLE_GROWTH = 2
+_SLOWER = "lower the learning rate or clip gradients"
 
 
-def with_root_of_size(cause: Cause, scene: Scene, behind: list[Stored], is_about_size: bool) -> Cause:
-    """Add what made the values large, if that can be seen. `behind` are the tensors that they came from."""
+def with_root_of_size(cause: Cause, call: Call, scene: Scene) -> Cause:
+    """Add what made a call's operands large, if that can be seen."""
     run = scene.run
-    if run and run.steps and is_about_size and run.has_diverged():
+    behind = {(s.holder, s.name) for s in stored_behind([scene.excerpt.lineage.nodes[call.number]])}
+    tensors = [s for s in scene.stored if (s.holder, s.name) in behind and not is_mask(s.values)]
+    if run and run.steps and run.has_diverged() and any(_has_grown(stored, scene) for stored in tensors):
         return _diverged(cause, scene, run)
-    own = {(stored.holder, stored.name) for stored in behind}
-    tensors = [s for s in scene.stored if (s.holder, s.name) in own and not is_mask(s.values)]
-    if is_about_size and (found := next(outliers_in(tensors, scene.layout, _OUTLIER_RATIO), None)):
-        text = found.describe(scene.layout.side(found.stored.path))
-        size = magnitude(found.stored.values)
-        if size >= ABSURD:
-            cause = _noting(cause, f"{scene.name(found.stored)} is absurdly large, up to {size:.3g}")
-        if not cause.is_overflow:  # the operation's own root is still worth knowing
-            outlier = f"{scene.name(found.stored)} holds an outlier of size {size:.3g}"
-            return replace(cause, origin=f"{cause.origin}; {outlier}" if cause.origin else text)
-        return replace(cause, origin=text, hint=_before(HUGE_DATA_HINT, cause))
+    if found := next(outliers_in(tensors, scene.layout, _OUTLIER_RATIO), None):
+        return _from_outliers(cause, found, scene)
     # A buffer may be a table of large constants, such as a mask.
-    candidates = [s for s in tensors if s.holder in ("batch", "parameter")]
-    largest = max(candidates, key=lambda stored: magnitude(stored.values), default=None)
-    limit = _SUSPECT if cause.is_overflow else ABSURD
-    if largest and is_about_size and magnitude(largest.values) >= limit:
+    sizes = [
+        (magnitude(stored.values), stored) for stored in tensors if stored.holder in ("batch", "parameter")
+    ]
+    size, largest = max(sizes, key=lambda pair: pair[0], default=(0.0, None))
+    if largest and size >= (_SUSPECT if cause.is_overflow and largest.holder == "parameter" else ABSURD):
         return too_large(largest, scene, cause)
-    if run and run.steps and cause.is_overflow and cause.origin is None:
-        has_weights = any(stored.holder == "parameter" for stored in behind)
-        if has_weights and (run.spike or run.growth() >= _NOTABLE_GROWTH):
-            return _diverged(cause, scene, run, is_sure=False)
-    return cause
+    if unscaled := _unscaled(tensors):
+        fact, hint = _not_normalised(unscaled, scene)
+        origin = f"{cause.origin}; {fact}" if cause.origin and unscaled.name not in cause.origin else fact
+        return replace(cause, origin=origin, hint=_before(hint, cause) if cause.is_overflow else cause.hint)
+    if not cause.is_overflow or cause.origin or all(stored.holder != "parameter" for stored in tensors):
+        return cause
+    has_compounded = max(map(magnitude, call.operands), default=0.0) >= ABSURD
+    if run and run.steps and (has_compounded or run.spike or run.growth() >= _NOTABLE_GROWTH):
+        return _diverged(cause, scene, run, is_sure=False)
+    if not has_compounded:
+        return cause
+    origin = f"no weight or input exceeds {size:.3g}, so the values grew step by step on their way here"
+    hint = "initialise the weights smaller, or normalise between the layers or time steps"
+    return replace(cause, origin=origin, hint=hint if run else f"{hint}; if it began in training, {_SLOWER}")
+
+
+def _has_grown(stored: Stored, scene: Scene) -> bool:
+    past = scene.past_of(stored) if stored.holder == "parameter" else None
+    return past is not None and magnitude(stored.values) >= _NOTABLE_GROWTH * past.unit
+
+
+def _from_outliers(cause: Cause, found: Outliers, scene: Scene) -> Cause:
+    name, size = scene.name(found.stored), magnitude(found.stored.values)
+    if size >= ABSURD:
+        cause = _noting(cause, f"{name} is absurdly large, up to {size:.3g}")
+    if cause.origin and not cause.is_overflow:  # the operation's own root is still worth knowing
+        return replace(cause, origin=f"{cause.origin}; {name} holds an outlier of size {size:.3g}")
+    hint = _before(HUGE_DATA_HINT, cause) if cause.is_overflow else cause.hint
+    return replace(cause, origin=found.describe(scene.layout.side(found.stored.path)), hint=hint)
 
 
 def too_large(stored: Stored, scene: Scene, cause: Cause | None = None) -> Cause:
@@ -63,7 +84,7 @@ def too_large(stored: Stored, scene: Scene, cause: Cause | None = None) -> Cause
     if run and (not run.steps or (past and past.start.size * DIVERGED_GROWTH > size)):
         when = "has been about as large since the start of the fit" if run.steps else "no step has been taken"
         return replace(whole, origin=f"{fact}, and {when}", hint=check, remedy=None)
-    hint = f"{check}; if it grew in training, lower the learning rate or clip gradients"
+    hint = f"{check}; if it grew in training, {_SLOWER}"
     return replace(whole, origin=fact, hint=hint, remedy=None)
 
 
@@ -84,26 +105,30 @@ def _diverged(cause: Cause, scene: Scene, run: RunSoFar, is_sure: bool = True) -
     elif run.spike:
         origin = f"the gradient spiked at {run.spike}, and {grown}"
         hint = f'look at the data of {run.spike}; spikes="skip" leaves such a batch out{rollback}'
-    elif unscaled := _unscaled(scene):
-        size = magnitude(unscaled.values)
-        origin = f"{scene.name(unscaled)} is not normalised, reaching {size:.3g}, and {grown}"
-        hint = f"scale {unscaled.name} to about 1, or else lower the learning rate{rollback}"
+    elif unscaled := _unscaled(scene.stored):
+        fact, scale = _not_normalised(unscaled, scene)
+        origin, hint = f"{fact}, and {grown}", f"{scale}, or else lower the learning rate{rollback}"
     else:
-        origin, hint = grown, f"lower the learning rate or clip gradients{rollback}"
+        origin, hint = grown, _SLOWER + rollback
     if is_sure:
         return replace(cause, origin=origin, hint=hint, remedy=None, rule=None, spares_rows=True)
     return replace(cause, origin=origin, hint=_before(hint, cause))
 
 
-def _unscaled(scene: Scene) -> Stored | None:
+def _not_normalised(stored: Stored, scene: Scene) -> tuple[str, str]:
+    fact = f"{scene.name(stored)} is not normalised, reaching {magnitude(stored.values):.3g}"
+    return fact, f"scale {stored.name} to about 1"
+
+
+def _unscaled(tensors: list[Stored]) -> Stored | None:
     """Return the batch's tensor that has the largest typical values, in any column, if those are large."""
     sizes = {}
-    for index, stored in enumerate(scene.stored):
+    for index, stored in enumerate(tensors):
         if stored.holder == "batch" and stored.values.numel() and not is_mask(stored.values):
             values = real(stored.values).abs().nan_to_num(0.0, 0.0).float()
             sizes[index] = float(values.median(0).values.max() if values.ndim == 2 else values.median())
     index = max(sizes, key=sizes.__getitem__, default=0)
-    return scene.stored[index] if sizes.get(index, 0) >= _UNSCALED else None
+    return tensors[index] if sizes.get(index, 0) >= _UNSCALED else None
 
 
 def _noting(cause: Cause, fact: str) -> Cause:

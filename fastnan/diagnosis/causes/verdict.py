@@ -21,6 +21,10 @@ _MANY_SHARE, _MANY = 1 / 3, 8
 # A huge value is worth following only to a call that multiplied its size by this much.
 _LEAP = 10
 _SLIGHT = 5e-3
+_IN_LOG_SPACE = {
+    "softmax": "take log_softmax of the scores, and not the log of a probability",
+    "sigmoid": "give the scores to logsigmoid or binary_cross_entropy_with_logits",
+}
 _BOUNDING = {POSITIVE: "softplus or exp", PROBABILITY: "sigmoid", UNIT: "tanh"}
 
 
@@ -34,15 +38,15 @@ def judged(cause: Cause, root: Root, scene: Scene, called: str) -> Cause:
     cause = replace(
         cause, origin=_origin(root, scene, is_rounding), spares_rows=is_weight and root.elements.ndim < 2
     )
+    if first.flaw is Flaw.HUGE and root.node and cause.origin and cause.rule is None:
+        return replace(cause, hint=f"bound {scene.spell(root.node)}, or stay in log space")
     if root.how is How.LOST_EPS:
         dtype = dtype_name(root.last.suspect.tensor.dtype)
         hint = f"use an eps that {dtype} can hold, or compute this in a wider dtype"
         return replace(cause, hint=hint, rule=Code.VANISHING_EPS)
     if cause.rule is Code.UNGUARDED_LOG and (better := _log_space_twin(root)):
         rule = Code.LOG_OF_SOFTMAX if len(root.trail) == 1 else cause.rule
-        return replace(
-            cause, hint=f"take {better} of the scores, and not the log of a probability", rule=rule
-        )
+        return replace(cause, hint=better, better=better, rule=rule)
     if cause.is_hidden or is_rounding or _is_slight(root) or first.flaw not in (Flaw.AT_EDGE, Flaw.OUTSIDE):
         return cause
     if first.flaw is Flaw.AT_EDGE and not _is_wrong_altogether(cause, root):
@@ -61,7 +65,8 @@ def _is_slight(root: Root) -> bool:
     first = root.trail[0].suspect
     if first.flaw is not Flaw.OUTSIDE or root.is_unbounded or is_widespread(first):
         return False
-    return bool(((first.values.abs() - 1).abs() <= _SLIGHT).all()) and 1 in map(abs, first.domain)
+    is_near = (first.domain.excess(first.values) <= _SLIGHT) & ((first.values.abs() - 1).abs() <= _SLIGHT)
+    return bool(is_near.all())
 
 
 def _is_wrong_altogether(cause: Cause, root: Root) -> bool:
@@ -79,7 +84,7 @@ def _log_space_twin(root: Root) -> str | None:
     name = root.node.operator.name if root.node and root.how is How.SATURATED else ""
     if name == "softmax" and (root.last.suspect.values == 1).any():  # the log is of 1 - p
         return None
-    return {"softmax": "log_softmax", "sigmoid": "logsigmoid"}.get(name)
+    return _IN_LOG_SPACE.get(name)
 
 
 def what_is_wrong(cause: Cause, root: Root, scene: Scene, called: str) -> str:
@@ -89,7 +94,7 @@ def what_is_wrong(cause: Cause, root: Root, scene: Scene, called: str) -> str:
     bounded = f"through {_BOUNDING[domain]}" if domain in _BOUNDING else f"so that it stays {domain}"
     if stored and stored.holder == "parameter":
         if is_zero and not first.values.any() and root.elements.all():
-            return f"initialise {stored.name} away from 0, or leave it out of this normalisation"
+            return f"initialise {stored.name} away from 0"
         return f"nothing keeps {stored.name} {domain}: learn an unbounded parameter, and pass it {bounded}"
     if stored and stored.holder != "batch":
         hint = f"{stored.name} must stay {domain}: check the code that computes, loads or averages it"
@@ -146,7 +151,7 @@ def _deed(root: Root, dtype: str) -> str:
         verb = "underflowed" if edge == "0" else "rounded"
         return f"{verb} to {edge} in {dtype}, in {share}, given {low if low == high else f'{low} to {high}'}"
     return {
-        How.DIFFERENCE: f"cancelled to exactly {edge} in {share}",
+        How.DIFFERENCE: f"{'cancelled' if edge == '0' else 'came'} to exactly {edge} in {share}",
         How.CONSTANT: f"is 0 in {share}, where all its values are equal",
         How.CUT: f"cut {share} off at {edge}",
         How.RANDOM: f"drew {edge} in {share}",
@@ -164,11 +169,12 @@ def _inputs_of(root: Root, scene: Scene) -> str:
 def _state(suspect: Suspect, elements: Tensor | None = None) -> str:
     """Say what is wrong with some elements, as in "is negative in 2 of 8 elements, down to -1"."""
     values, elements = suspect.values, suspect.elements if elements is None else elements
+    share = f" in {count(elements)}" if elements.numel() > 1 else ""
     if suspect.flaw is Flaw.OUTSIDE:
         worst = values[suspect.domain.excess(values).argmax()]
         if worst < 0 == suspect.domain.low:
-            return f"is negative in {count(elements)}, down to {worst:.3g}"
-        return f"reaches {worst:.8g}, and is not {suspect.domain} in {count(elements)}"
+            return f"is negative{share}, {'down to' if share else 'at'} {worst:.3g}"
+        return f"reaches {worst:.8g}, and is not {suspect.domain}{share}"
     if suspect.flaw is Flaw.AT_EDGE:
         rows = elements.reshape(len(elements), -1) if elements.ndim > 1 else None
         if not values.any() and elements.numel() > 1 and elements.all():
@@ -176,7 +182,7 @@ def _state(suspect: Suspect, elements: Tensor | None = None) -> str:
         if not values.any() and rows is not None and rows.shape[1] > 1 and rows.any(1).equal(rows.all(1)):
             return f"is all zeros in {int(rows.all(1).sum())} of {len(rows)} rows"
         edges = " or ".join(f"{edge:g}" for edge in values.unique().tolist()[:2])
-        return f"is exactly {edges} in {count(elements)}"
+        return f"is exactly {edges}{share}"
     if suspect.flaw is Flaw.TINY:
         return f"is as small as {values.abs().min():.3g}"
     return f"reaches {values[values.abs().argmax()]:.3g}"

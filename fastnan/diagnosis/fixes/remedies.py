@@ -28,12 +28,10 @@ from fastnan.diagnosis.tracing.lineage import Node
 # An edit is also tried with a margin this many times as wide, to see how much hangs on the margin.
 _WIDER = 100
 _ROOTS = names("sqrt pow")
-_NEVER_NEGATIVE = names("linalg_vector_norm abs std var sqrt exp softplus sigmoid relu softmax")
+_NEVER_NEGATIVE = names("linalg_vector_norm cdist_forward abs std var sqrt exp softplus sigmoid relu softmax")
 _MEAN_LOSSES = names("""
     mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
 """)
-# So many other denominators, none of them negative, show that it has no sign.
-_ENOUGH_EXAMPLES = 7
 
 
 @dataclass(frozen=True)
@@ -72,6 +70,9 @@ class Patient:
         written = self.written
         known = [written.inputs[key] for key in self.seen]
         operands = [written.receiver] * (written.receiver in known) + list(written.arguments)
+        operands += [
+            written.keywords[name] for name in ("input", "other", "target") if name in written.keywords
+        ]
         position = 1 if written.name == "div" else position  # `1 / x` runs as `reciprocal(x)`
         node = operands[position] if position < len(operands) else None
         return written.part(node) if node is not None and node in known else None
@@ -108,7 +109,9 @@ def _margin(patient: Patient) -> Iterator[Edit]:
     if is_narrow(dtype) and domain != POSITIVE and not patient.written.is_in_place:
         yield _clamped(part, f"float().{clamp}", suspect, domain, 1e-6, is_unused)
     margin = _below_healthy(suspect, margin_in(domain, dtype, 1e-12 if is_root else 1e-8))
-    yield _clamped(part, clamp, suspect, domain, margin, is_unused)
+    edit = _clamped(part, clamp, suspect, domain, margin, is_unused)
+    # Where only the slope was infinite, the value hardly moves, and the clamp lets no gradient through.
+    yield replace(edit, wider=None) if patient.cause.is_slope else edit
 
 
 def _has_negative_exponent(call: Call) -> bool:
@@ -198,15 +201,15 @@ def _denominator(patient: Patient) -> Iterator[Edit]:
     values = numbers(suspect.tensor)
     others = values[values != 0]
     clamp, fill = (patient.method(name, suspect.position) for name in ("clamp", "masked_fill"))
-    makers = (link.maker.operator.name for link in root.trail[:1] if isinstance(link.maker, Node))
-    has_no_sign = root.how is How.TEST or any(name in _NEVER_NEGATIVE for name in makers)
-    has_no_sign = not (others < 0).any() and (has_no_sign or len(others) >= _ENOUGH_EXAMPLES)
     is_moot = patient.cause.is_hidden or patient.cause.remedy is Remedy.DENOMINATOR
-    is_learned = root.trail[0].is_learned
-    is_whole = not suspect.tensor.is_floating_point() or root.how is How.TEST or bool(len(others))
-    if is_moot and has_no_sign and is_whole and not is_learned and not others.frac().any():
+    is_learned, is_float = root.trail[0].is_learned, suspect.tensor.is_floating_point()
+    # A batch without a negative denominator does not show that no batch has one.
+    has_no_sign, is_summed = _is_never_negative(root), _makers(root)[:1] == ["sum"]
+    is_whole = not is_learned and not (others < 0).any() and not others.frac().any()
+    is_count = not is_float or root.how is How.TEST or (is_summed and len(others) > 0)
+    if is_moot and is_whole and is_count:
         yield Edit(part.span, f"{part.text}.{clamp}(min=1)")
-    if is_moot and has_no_sign and suspect.tensor.is_floating_point():
+    if is_moot and has_no_sign and is_float:
         margin = _below_healthy(suspect, margin_in(POSITIVE, suspect.tensor.dtype, 1e-8))
         yield _clamped(part, clamp, suspect, POSITIVE, margin, patient.cause.is_hidden)
     if is_moot and part.can_repeat:
@@ -214,6 +217,24 @@ def _denominator(patient: Patient) -> Iterator[Edit]:
     elif part.can_repeat and not is_learned and suspect.tensor.is_floating_point():
         # Dividing by inf gives 0 and no gradient, which leaves these elements out.
         yield Edit(part.span, f'{part.text}.{fill}({part.text} == 0, float("inf"))')
+    if part.can_repeat and is_float and not is_moot:
+        margin = margin_in(POSITIVE, suspect.tensor.dtype)
+        text, wider = (
+            f"{part.text}.{fill}({part.text} == 0, {literal(m)})" for m in (margin, margin * _WIDER)
+        )
+        yield Edit(part.span, text, wider)
+
+
+def _makers(root: Root) -> list[str]:
+    return [link.maker.operator.name for link in root.trail if isinstance(link.maker, Node)]
+
+
+def _is_never_negative(root: Root) -> bool:
+    """Tell whether the code shows that the operand is a sum of terms without a sign."""
+    for name in _makers(root):
+        if name not in ("sum", "mean", "to_copy", "clone"):
+            return name in _NEVER_NEGATIVE or root.how is How.TEST
+    return False
 
 
 def _cap(patient: Patient) -> Iterator[Edit]:

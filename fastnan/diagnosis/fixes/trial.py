@@ -20,6 +20,7 @@ from fastnan.diagnosis.tracing.calls import Call
 _MOST_EDITS = 3
 # How many times larger the loss or the gradient may be than with a wider margin.
 _LOSS_RATIO, _GRADIENT_RATIO = 3, 5
+_VANISHING_RATIO = 20
 _SHORT = 40
 _SAME = 1e-3
 
@@ -79,15 +80,10 @@ class _Trial:
         with inspecting():
             if count_changed(before.results, after.results) > edit.may_move:
                 return Outcome.CHANGES_HEALTHY_VALUES
-        wider = self._run([(edit.span, edit.wider)])[0] if edit.wider else None
-        if wider is None or wider.symptom:
+        if edit.wider is None:
             return Outcome.CURED
-        if edit.must_not_matter and not math.isclose(reading.loss, wider.loss, rel_tol=_SAME, abs_tol=1e-6):
-            return Outcome.HANGS_ON_THE_MARGIN
-        is_huge = (
-            reading.loss > _LOSS_RATIO * wider.loss + 1 or reading.norm > _GRADIENT_RATIO * wider.norm + 1
-        )
-        return Outcome.HANGS_ON_THE_MARGIN if is_huge else Outcome.CURED
+        wider = self._run([(edit.span, edit.wider)])[0]
+        return Outcome.HANGS_ON_THE_MARGIN if _differ(reading, wider, edit.must_not_matter) else Outcome.CURED
 
     def _run(self, changes: list[tuple[Span, str]], backward: bool = True) -> tuple[Reading, Listener]:
         listener = Listener()
@@ -95,6 +91,14 @@ class _Trial:
         if (code := self._patcher.compiled(text, listener)) is None:
             return Reading("error"), listener
         return self._replayer.measure(partial(self._patcher.using, code), backward=backward), listener
+
+
+def _differ(reading: Reading, wider: Reading, strictly: bool) -> bool:
+    if strictly:
+        return not math.isclose(reading.loss, wider.loss, rel_tol=_SAME, abs_tol=1e-6)
+    is_huge = reading.loss > _LOSS_RATIO * wider.loss + 1 or reading.norm > _GRADIENT_RATIO * wider.norm + 1
+    # One huge weight among normalised ones takes the rest of the loss to 0.
+    return is_huge or wider.loss > _VANISHING_RATIO * reading.loss
 
 
 def _in_words(edit: Edit, written: Written) -> str | None:

@@ -245,7 +245,10 @@ def _is_finite_or_mask(tensor: Tensor) -> bool:
 def _norm(gradient: Tensor) -> float:
     """Return the L2 norm, or inf if its square overflows float32."""
     values = floats(gradient.coalesce() if gradient.is_sparse else gradient)
-    return 0.0 if values is None else math.sqrt(real(values).float().square().sum().item())
+    if values is None:
+        return 0.0
+    flat = real(values).float().flatten()
+    return math.sqrt(flat.dot(flat).item())
 
 
 def _graph(losses: list[Tensor]) -> list[Any]:

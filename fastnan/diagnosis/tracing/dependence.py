@@ -39,10 +39,16 @@ def dependence(call: Call, output: int, elements: Tensor) -> list[tuple[Tensor, 
             return leaves[id(value)].clone() if id(value) in leaves else value
 
         results = call.run_again(differentiable)
-        if not results or results[output].shape != elements.shape or not results[output].requires_grad:
+        result = results[output] if results else None
+        if (
+            result is None
+            or result.shape != elements.shape
+            or result.is_complex()
+            or not result.requires_grad
+        ):
             return []
         weights = elements * (torch.rand(elements.shape, generator=generator) + 1)
-        slopes = torch.autograd.grad(results[output], list(leaves.values()), weights, allow_unused=True)
+        slopes = torch.autograd.grad(result, list(leaves.values()), weights, allow_unused=True)
     found = {
         key: slope.to_dense() != 0 for key, slope in zip(leaves, slopes, strict=True) if slope is not None
     }

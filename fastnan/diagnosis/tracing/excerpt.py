@@ -16,8 +16,8 @@ from fastnan.diagnosis.tracing.origins import Stored
 from fastnan.diagnosis.tracing.sites import as_called
 
 _MOST_CALLS = 96
-# What is kept of the earlier calls, on the host: so many bytes, or so many times the failing call's own.
-_LEAST_BYTES, _TIMES_ITS_OWN = 2**24, 4
+# What is kept of the earlier calls, on the host: so many times the failing call's bytes, within bounds.
+_TIMES_ITS_OWN, _LEAST_BYTES, _MOST_BYTES = 4, 2**24, 2**28
 
 
 class Excerpt:
@@ -58,7 +58,7 @@ def stored_behind(starts: Iterable[Node | Stored]) -> list[Stored]:
 
 def _affordable(wanted: Sequence[Node]) -> set[int]:
     numbers = {node.number for node in wanted}
-    room = max([_LEAST_BYTES, *(_TIMES_ITS_OWN * node.n_bytes for node in wanted)])
+    room = min(max([_LEAST_BYTES, *(_TIMES_ITS_OWN * node.n_bytes for node in wanted)]), _MOST_BYTES)
     for node in islice((maker for maker in upstream(wanted) if isinstance(maker, Node)), _MOST_CALLS):
         if node.number not in numbers and node.n_bytes <= room:
             numbers.add(node.number)

@@ -33,12 +33,19 @@ class Region(NamedTuple):
         """The size of a copy."""
         return math.prod(self.shape) * self.item_size
 
-    def positions(self) -> Tensor:
-        """Give each element its position in the storage."""
-        positions = torch.tensor(self.offset)
-        for size, stride in zip(self.shape, self.stride, strict=True):
-            positions = positions[..., None] + torch.arange(size) * stride
-        return positions
+    @property
+    def end(self) -> int:
+        """One more than its last position in the storage."""
+        steps = zip(self.shape, self.stride, strict=True)
+        return self.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in steps)
+
+    def marks_for(self, other: "Region", elements: Tensor) -> Tensor:
+        """Mark the elements of this region that are marked in another region of the same storage."""
+        storage = torch.zeros(max(self.end, other.end), dtype=torch.bool)
+        storage[other.offset + (elements.nonzero() * torch.tensor(other.stride, dtype=torch.long)).sum(1)] = (
+            True
+        )
+        return storage.as_strided(self.shape, self.stride, self.offset).clone()
 
 
 class Write(NamedTuple):
@@ -67,7 +74,7 @@ class Source(NamedTuple):
             if write.region == self.region:
                 return write, elements
             if write.region.item_size == self.region.item_size:
-                marks = torch.isin(write.region.positions(), self.region.positions()[elements])
+                marks = write.region.marks_for(self.region, elements)
                 if marks.any() or not elements.numel():
                     return write, marks
         return None

@@ -91,7 +91,8 @@ def as_called(site: Site) -> Site:
     operation = operation_at(site.line) if site.line and is_plain else None
     name = name_of(operation) if isinstance(operation, ast.Call) else ""
     is_torchs = name != "from_numpy" and any(callable(getattr(space, name, None)) for space in _NAMESPACES)
-    return replace(site, op=_SPOKEN_NAMES.get(name, name)) if is_torchs else site
+    name = _SPOKEN_NAMES.get(name, name)
+    return replace(site, op=name, is_wrapped=not site.op.endswith(name)) if is_torchs else site
 
 
 @dataclass

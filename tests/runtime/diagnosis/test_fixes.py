@@ -70,6 +70,19 @@ def test_a_cap_that_would_change_the_loss_is_not_offered():
     assert (found.op, found.fix_tried) == ("exp", False)
 
 
+def test_a_target_of_minus_one_is_no_rounding_error():
+    x, y = data()
+    y = y.sigmoid()
+    y[3, 0] = -1
+    found = diagnose(nn.Linear(4, 4), lambda m, b: F.binary_cross_entropy(m(b[0]).sigmoid(), b[1]), (x, y))
+    assert (found.rows, found.fix_tried) == ((3,), False) and "map -1 to 0" in found.hint
+
+
+def test_a_denominator_that_may_be_negative_is_never_clamped():
+    found = diagnose(Net(lambda net, x: net.fc(x / x)), mse_step, tuple(t.abs() for t in data(zero=[2])))
+    assert found.fix_tried and "x.masked_fill(x == 0, 1)" in found.hint
+
+
 def test_the_margin_stays_below_the_healthy_values():
     x, y = data(zero=[2])
     x[5] *= 1e-15
@@ -179,4 +192,4 @@ def test_a_librarys_eps_is_named(tmp_path):
     dice = library(tmp_path, text)["Dice"]()
     dice.smooth = 0.0
     found = diagnose(Net(lambda net, x: net.dice(net.fc(x)), dice=dice), mse_step, data(zero=[2]))
-    assert not found.fix_tried and found.hint == "this line is inside Dice: try a larger smooth, now 0"
+    assert not found.fix_tried and found.hint == "this happens inside Dice: try a larger smooth, now 0"

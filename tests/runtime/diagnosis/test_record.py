@@ -1,5 +1,6 @@
 """How a diagnosis reads."""
 
+import pickle
 from dataclasses import replace
 
 from fastnan.diagnosis import Diagnosis, Mention, Operand
@@ -59,3 +60,19 @@ def test_control_characters_are_escaped():
     found = replace(SQRT, source="x = 1\x1b[2J", columns=("größe\nfix: none",), file="a\rb.py")
     assert "x = 1\\x1b[2J" in str(found) and "column größe\\nfix: none" in str(found)
     assert found.place == "a\\rb.py:27 (sqrt)"
+
+
+def test_the_root_cause_comes_first_and_a_tried_fix_says_so():
+    lines = str(replace(SQRT, origin="the input batch[0] is all zeros", fix_tried=True)).splitlines()
+    assert (lines[0], lines[-1]) == (
+        "root cause: the input batch[0] is all zeros",
+        "fix, tried: add eps   [NAN004]",
+    )
+
+
+def test_a_pickle_without_the_newer_fields():
+    old = replace(SQRT)
+    for name in ("origin", "fix_tried", "column_indices"):
+        del vars(old)[name]
+    loaded = pickle.loads(pickle.dumps(old))
+    assert loaded == SQRT and str(loaded) == str(SQRT) and loaded.origin is None
