@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -121,12 +122,15 @@ class SavedIncident:
         return replace(state, torch_devices={str(device): state.torch_devices[trained_on]} if usable else {})
 
     def _with_samples(self, found: Diagnosis) -> Diagnosis:
-        """Add what only the fit knew: dataset items, columns, and which rows were bad before MixUp."""
+        """Add what only the fit knew: its history, items, columns, and the rows before MixUp."""
         original = self.incident.diagnosis
         if original is None or original.phase != found.phase:
             return found
         if found.phase in ("input", "target") and original.cause.startswith(found.cause):
             return original  # the pipeline that made the batch is not in the file
+        if original.origin and not found.fix_tried and _is_same_failure(original, found):
+            told = {name: getattr(original, name) for name in ("cause", "origin", "hint", "rule")}
+            found = replace(found, **told)
         if original.line is None and (original.op, original.cause, original.rows) == (
             found.op,
             found.cause,
@@ -137,6 +141,11 @@ class SavedIncident:
             return found
         hint = original.hint if original.columns else found.hint
         return replace(found, rows=original.rows, items=original.items, columns=original.columns, hint=hint)
+
+
+def _is_same_failure(original: Diagnosis, found: Diagnosis) -> bool:
+    facts = attrgetter("source", "op", "tensor", "operands", "fix_tried")
+    return bool(facts(original) == facts(found))
 
 
 def load_incident(

@@ -87,7 +87,7 @@ class Findings:
         excerpt = Excerpt(
             self._replayer, trace.lineage, nodes, backward=trace.symptom not in ("loss", "buffer")
         )
-        return Scene(self._layout, self._replayer.paths, self._stored, run, excerpt)
+        return Scene(self._layout, self._replayer.paths, self._stored, run, excerpt, self._replayer.loss)
 
     def _found(self, stored: Stored, journey: Journey) -> _Draft:
         """Describe a value that was there before the step, with guesses at its rows."""

@@ -39,7 +39,7 @@ def build(case):
 
 def print_accuracy():
     print(f"{'failing case':<34}{'phase':<10}{'line':<6}{'rows':<6}anomaly mode's line")
-    lines = rows = anomaly = with_line = 0
+    lines = rows = anomaly = with_line = tried = 0
     for name in cases.FAILING:
         case = cases.load(name)
         culprit, found = cases.culprit_line(case), diagnose(*build(case))
@@ -51,10 +51,12 @@ def print_accuracy():
         marks = ["right" if right else "WRONG" for right in (right_line, right_rows)]
         print(f"{name:<34}{case.PHASE:<10}{marks[0]:<6}{marks[1]:<6}{verdict if culprit else '(bad data)'}")
         lines, rows = lines + right_line, rows + right_rows
+        tried += found is not None and found.fix_tried
         anomaly, with_line = anomaly + (verdict == "right"), with_line + (culprit is not None)
     total = len(cases.FAILING)
     quiet = sum(diagnose(*build(cases.load(name))) is None for name in cases.HEALTHY)
     print(f"\nfastnan: phase and line {lines}/{total}, exact rows {rows}/{total}")
+    print(f"fastnan: a tried fix for {tried}/{with_line} of the cases that have a line")
     print(f"anomaly mode: line {anomaly}/{with_line} of the cases that have one")
     print(f"healthy cases left alone: {quiet}/{len(cases.HEALTHY)}")
 
@@ -67,7 +69,8 @@ class Fault(nn.Module):
         self.function, self.gate = function, None
 
     def forward(self, x):
-        return self.function((x.abs() + 1) * self.gate.view(-1, *[1] * (x.ndim - 1)))
+        gated = (x.abs() + 1) * self.gate.view(-1, *[1] * (x.ndim - 1))
+        return gated.log() if self.function is torch.log else gated.sqrt()
 
 
 def gated_step(fault):
@@ -89,7 +92,7 @@ def batches(rows, *shape, bad_input=False):
 
 
 def best_seconds(functions, repeats):
-    """Time the functions in turn, so that a busy machine slows them alike."""
+    """Take the functions' CPU time in turn, so that a busy machine slows them alike."""
     best = [float("inf")] * len(functions)
     for _ in range(repeats):
         for index, function in enumerate(functions):
@@ -112,14 +115,16 @@ def peak_bytes(function):
 
 
 def contestants(model, step, good, bad, rows):
-    """A plain step, a diagnosis without rows, and a whole one."""
+    """A plain step, a diagnosis with its fix but without rows, and a whole one."""
 
     def plain():
         step(model, good).backward()
         model.zero_grad()
 
     def line():
-        investigate(model, step, bad, thorough=True, with_rows=False)
+        found = investigate(model, step, bad, thorough=True, with_rows=False)
+        if found.line and not found.fix_tried:
+            raise SystemExit(f"no fix was tried:\n{found}")
 
     def whole():
         found = investigate(model, step, bad, thorough=True)
@@ -131,7 +136,7 @@ def contestants(model, step, good, bad, rows):
 
 def print_resnet_cost():
     print(f"\nResNet-18, {ROWS} images of {IMAGE_SIZE} px, in plain steps (at most 10, 30 and 2)")
-    print(f"{'fault':<30}{'step ms':>8}{'line':>7}{'with rows':>11}{'peak memory':>13}")
+    print(f"{'fault':<30}{'step ms':>8}{'no rows':>9}{'with rows':>11}{'peak memory':>13}")
     for label, function, stage, rows in (
         ("NaN input", torch.log, None, ONE_ROW),
         ("forward, after layer1", torch.log, "layer1", ONE_ROW),
@@ -142,8 +147,8 @@ def print_resnet_cost():
         getattr(model, stage or "layer4").append(fault)
         data = batches(rows, 3, IMAGE_SIZE, IMAGE_SIZE, bad_input=stage is None)
         plain, line, whole = contestants(model, gated_step(fault), *data)
-        step_time, line_time, whole_time = best_seconds([plain, line, whole], repeats=2)
-        ratios = f"{line_time / step_time:>7.1f}{whole_time / step_time:>11.1f}"
+        step_time, line_time, whole_time = best_seconds([plain, line, whole], repeats=4)
+        ratios = f"{line_time / step_time:>9.1f}{whole_time / step_time:>11.1f}"
         print(f"{label:<30}{step_time * 1e3:>8.0f}{ratios}{peak_bytes(whole) / peak_bytes(plain):>13.2f}")
 
 

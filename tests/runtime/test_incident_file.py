@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from fastnan.diagnosis import investigate
+from fastnan.diagnosis.run import RunSoFar
 from fastnan.incident import Damage, Incident
 from fastnan.incident_file import VERSION, IncidentFileError, load_incident, save_incident
 from fastnan.tensors.randomness import RandomState
@@ -221,13 +222,29 @@ def test_bad_files(path, name):
         load_incident(path)
 
 
-def test_the_file_of_version_1_still_replays():
-    saved = load_incident(FIXTURE)
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_the_file_of_each_version_still_replays(version):
+    path = FIXTURE.with_name(f"incident_v{version}.pt")
+    saved = load_incident(path)
     found, recorded = saved.replay(Pooler(), step), saved.incident.diagnosis
     assert (found.phase, found.line, found.items) == ("backward", marked_line(Pooler), (1043,))
     assert (found.op, found.rows) == (recorded.op, recorded.rows)
-    with zipfile.ZipFile(FIXTURE) as archive:
+    assert found.fix_tried and recorded.fix_tried == (version > 1)
+    with zipfile.ZipFile(path) as archive:
         assert b"/tests/" not in archive.read("archive/data.pkl")
+
+
+def test_a_replay_keeps_what_the_run_knew(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    run, batch = RunSoFar([model]), data()
+    run.steps = 9
+    for weight in model.parameters():
+        weight.data *= 1e15
+    incident = replace(INCIDENT, diagnosis=investigate(model, mse_step, batch, run=run))
+    path = save_incident(
+        tmp_path, incident, model=model, batch=batch, n_inputs=1, random_state=RandomState.capture()
+    )
+    assert "diverged" in load_incident(path).replay(model, mse_step).origin
 
 
 def flipped_copies(source, target, count):

@@ -119,6 +119,8 @@ def find_root(suspect: Suspect, excerpt: Excerpt) -> Root:
         source = excerpt.source_of(suspect.tensor)
         found = source.writer_of(suspect.elements) if source else None
         trail.append(Link(suspect, found[0].maker if found else None, bool(source and source.is_learned)))
+        if found is None and (source is None or source.age):  # the trail is lost, as in a complex view
+            return Root(How.COMPUTED, trail, suspect.elements)
         if found is None or isinstance(node := found[0].maker, Stored):
             return Root(How.STORED, trail, found[1] if found else suspect.elements)
         call, elements = excerpt.call_of(node), found[1]
@@ -187,7 +189,7 @@ def _inherited(call: Call, operand: Tensor, marks: Tensor, suspect: Suspect) -> 
         return flaw, values.abs() >= max(_HUGE_SHARE * size, _LEAST_HUGE)
     if flaw is Flaw.OUTSIDE:
         is_cancelled = name in _SUMS and magnitude(found) < _CANCELLED * magnitude(values[marks])
-        keeps = _is_copy(call) or (name in _KEEP_SIGN and not is_cancelled and not _adds_tensors(call))
+        keeps = _is_copy(call) or (name in _KEEP_SIGN and not is_cancelled and not _mixes_signs(call))
         return flaw, suspect.domain.excess(values) > 0 if keeps else None
     if flaw is not Flaw.AT_EDGE or call.outputs[0].dtype is torch.bool:
         return flaw, marks if flaw is not Flaw.AT_EDGE and _is_copy(call) else None
@@ -200,8 +202,12 @@ def _inherited(call: Call, operand: Tensor, marks: Tensor, suspect: Suspect) -> 
     return flaw, torch.isin(values.abs().double(), found.abs().unique().double())
 
 
-def _adds_tensors(call: Call) -> bool:
-    return call.operator.name == "add" and sum(tensor.numel() > 1 for tensor in call.operands) > 1
+def _mixes_signs(call: Call) -> bool:
+    """Tell whether the result's sign is the doing of two operands, so that neither is to blame."""
+    tensors = [tensor for tensor in call.operands if tensor.numel() > 1]
+    if call.operator.name in ("mul", "div"):
+        tensors = [tensor for tensor in tensors if (numbers(tensor) < 0).any()]
+    return call.operator.name in ("add", "mul", "div") and len(tensors) > 1
 
 
 def _lost_eps(call: Call, suspect: Suspect) -> float:
@@ -236,6 +242,7 @@ def _how(call: Call, node: Node, suspect: Suspect, given: list[Tensor]) -> How:
         if name in _CUTS or (name == "to_copy" and not call.outputs[0].is_floating_point()):
             return How.CUT
         shrinks = name in ("mul", "div", "pow", "prod", "cumprod") and not suspect.values.any()
+        shrinks = shrinks and all(values.all() for values in given)
         saturates = name in _SATURATING and any(magnitude(values) > 1 for values in given)
         if saturates or shrinks or name == "to_copy":
             return How.SATURATED

@@ -26,6 +26,7 @@ class Scene:
     stored: list[Stored]  # as they were before the step
     run: RunSoFar | None
     excerpt: Excerpt
+    loss: float | None
 
     def name(self, stored: Stored) -> str:
         """Name a tensor with what it is, as in "the target batch[1]"."""

@@ -91,13 +91,14 @@ def too_large(stored: Stored, scene: Scene, cause: Cause | None = None) -> Cause
 def _diverged(cause: Cause, scene: Scene, run: RunSoFar, is_sure: bool = True) -> Cause:
     slot, factor = run.fastest_growing()
     fastest = next((stored for stored in scene.stored if (stored.module, stored.slot) == slot), None)
+    steps = "one step" if run.steps == 1 else f"{run.steps} steps"
     past = fastest and scene.past_of(fastest)
     epoch = (
         f" (a hundredfold by epoch {past.first_epoch['grown']})"
         if past and "grown" in past.first_epoch
         else ""
     )
-    grown = f"{fastest.name if fastest else 'they'} grew {factor:.3g}-fold in {run.steps} steps{epoch}"
+    grown = f"{fastest.name if fastest else 'they'} grew {factor:.3g}-fold in {steps}{epoch}"
     grown = f"the weights have diverged: {grown}" if is_sure else f"the weights have changed: {grown}"
     rollback = "" if run.can_roll_back else f"; {run.rollback_call} goes back to sound weights"
     if misuse := misused_loss(scene):
@@ -105,6 +106,11 @@ def _diverged(cause: Cause, scene: Scene, run: RunSoFar, is_sure: bool = True) -
     elif run.spike:
         origin = f"the gradient spiked at {run.spike}, and {grown}"
         hint = f'look at the data of {run.spike}; spikes="skip" leaves such a batch out{rollback}'
+    elif scene.loss is not None and scene.loss <= -ABSURD:
+        origin = f"the loss has fallen to {scene.loss:.3g}, so it seems to have no minimum, and {grown}"
+        hint = (
+            f"check the sign of each term of the loss, and the range of its targets; else {_SLOWER}{rollback}"
+        )
     elif unscaled := _unscaled(scene.stored):
         fact, scale = _not_normalised(unscaled, scene)
         origin, hint = f"{fact}, and {grown}", f"{scale}, or else lower the learning rate{rollback}"

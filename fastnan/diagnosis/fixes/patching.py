@@ -15,10 +15,11 @@ class Patcher:
 
     def __init__(self, code: CodeType, index: int) -> None:
         self._code, self._index = code, index
-        # A nested function is made anew from a constant of the function around it.
+        # A nested function is made anew from a constant of the function around it, which takes a search.
+        candidates = gc.get_objects() if "<" in code.co_qualname else gc.get_referrers(code)
         self._functions = [
             found
-            for found in gc.get_objects()
+            for found in candidates
             if type(found) is FunctionType
             and found.__code__.co_filename == code.co_filename
             and any(inner is code for inner in _nested(found.__code__))

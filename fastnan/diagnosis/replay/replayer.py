@@ -78,6 +78,7 @@ class Replayer:
     ) -> None:
         self.batch = batch
         self.largest_norm = math.inf  # a gradient of a larger norm counts as huge
+        self.loss: float | None = None  # of the first replay
         self.gives_predictions = False
         self.allows_masks = False  # a -inf among the step's predictions is no failure
         self._backward, self._caller_has_grad = backward, torch.is_grad_enabled()
@@ -142,6 +143,7 @@ class Replayer:
             if self._backward and self.gives_predictions:
                 self._backward = False
                 raise _StartAgain
+            self._note_loss(results)
             if bad := _failing(results, _is_finite_or_mask if self.allows_masks else is_finite):
                 return Failure("loss", bad)
             gradients = self._gradients(results, means) if backward and self._backward else []
@@ -163,6 +165,12 @@ class Replayer:
             if math.inf in norms or math.hypot(*norms) > self.largest_norm:
                 return Failure("huge_gradient", [gradients[norms.index(max(norms))]], norm=math.hypot(*norms))
         return None
+
+    def _note_loss(self, results: list[Tensor]) -> None:
+        if self.loss is None and not self.gives_predictions:
+            with torch.no_grad(), as_plain_tensors():
+                values = (floats(result) for result in results)
+                self.loss = sum(real(value).item() for value in values if value is not None and value.numel())
 
     def _gradients(self, losses: list[Tensor], means: _Means) -> list[Tensor]:
         losses = [loss for loss in losses if loss.requires_grad]

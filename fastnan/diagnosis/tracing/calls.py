@@ -1,6 +1,6 @@
 """One call of an operator, with its operands as they were before it ran."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -104,10 +104,14 @@ class CallObserver:
         return result
 
 
+class AllCaught(BaseException):
+    """Ends a replay whose remainder is of no interest. As it is no `Exception`, the step lets it pass."""
+
+
 class CallCatcher(CallObserver):
     """Keeps copies of a few calls, which an earlier replay picked out, on the CPU."""
 
-    def __init__(self, numbers: Container[int]) -> None:
+    def __init__(self, numbers: Collection[int]) -> None:
         super().__init__(())
         self._numbers = numbers
         self.calls: dict[int, Call] = {}
@@ -119,6 +123,8 @@ class CallCatcher(CallObserver):
         kept = call.with_arguments(_copy)
         kept.outputs = list(map(_copy, call.outputs))
         self.calls[call.number] = kept
+        if len(self.calls) == len(self._numbers):
+            raise AllCaught
 
     raised = ran
 

@@ -4,6 +4,7 @@ Element-wise operators are read off directly. Any other is differentiated on the
 rule of its own.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ def dependence(call: Call, output: int, elements: Tensor) -> list[tuple[Tensor, 
     chooses = operator.name in MOVES and len(operands) > 1
     if operator.is_pointwise and not chooses:
         return [(tensor, reduced(elements, tensor)) for tensor in operands]
+    if operator.name == "embedding":  # without its `padding_idx`, whose row gets no gradient
+        call = replace(call, args=call.args[:2], kwargs={})
     counted = call.args[:1] if operator.name in _COUNTERS else ()
     generator = torch.Generator().manual_seed(0)
     with torch.enable_grad():

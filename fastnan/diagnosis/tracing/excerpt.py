@@ -4,13 +4,14 @@ Keeping every call's operands would cost memory, so one more replay fetches thos
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
 from torch import Tensor
 
 from fastnan.diagnosis.replay.replayer import Replayer
-from fastnan.diagnosis.tracing.calls import Call, CallCatcher
+from fastnan.diagnosis.tracing.calls import AllCaught, Call, CallCatcher
 from fastnan.diagnosis.tracing.lineage import Lineage, Node, Source, upstream
 from fastnan.diagnosis.tracing.origins import Stored
 from fastnan.diagnosis.tracing.sites import as_called
@@ -27,7 +28,7 @@ class Excerpt:
         self.lineage = lineage
         catcher = CallCatcher(_affordable(wanted))
         if wanted:
-            with replayer.replay(replayer.batch, catcher, backward=backward):
+            with suppress(AllCaught), replayer.replay(replayer.batch, catcher, backward=backward):
                 pass
         self._calls: dict[Node, Call] = {}
         self._sources: dict[int, Source | None] = {}  # by the id of the copy

@@ -176,9 +176,9 @@ class SiteFinder:
                 stack.function, stack.is_wrapped = code.co_name, True
             elif _FASTAI_LOSSES.search(file):
                 stack.is_wrapped |= not stack.lines
-            elif file.startswith(_DISTRIBUTIONS) and not stack.lines and "self" in frame.f_locals:
-                name = type(frame.f_locals["self"]).__name__
-                stack.function = name if code.co_name == "__init__" else f"{name}.{code.co_name}"
+            elif file.startswith(_DISTRIBUTIONS) and not stack.lines:
+                kind = [type(frame.f_locals["self"]).__name__] if "self" in frame.f_locals else []
+                stack.function = ".".join([*kind, code.co_name]).removesuffix(".__init__")
                 stack.is_wrapped = True
             frame = frame.f_back
         return stack

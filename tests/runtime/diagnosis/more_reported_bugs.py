@@ -3,7 +3,15 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributions import Categorical, Dirichlet, Gamma, LogNormal, MultivariateNormal, Normal
+from torch.distributions import (
+    Categorical,
+    Dirichlet,
+    Gamma,
+    LogNormal,
+    MultivariateNormal,
+    Normal,
+    kl_divergence,
+)
 
 from tests.runtime.diagnosis.programs import Programs, batches
 from tests.runtime.diagnosis.reported_bugs import mlp, sgd, table
@@ -247,3 +255,72 @@ def class_weights_counted_in_the_batch():
         return -(F.one_hot(y, 4) * model(x).log_softmax(1) * weight).mean()
 
     return mlp(4, 4), step, batches(torch.randn(96, 4), torch.randint(3, (96,)))
+
+
+@PROGRAMS.add("negative", "positive", never="rounding in|correct `a - a")
+def multi_scale_ssim_of_unlike_images():
+    def step(model, batch):
+        x, y = batch
+        a, b = model(x), y
+        contrast = ((a - a.mean(1, keepdim=True)) * (b - b.mean(1, keepdim=True))).mean(1)
+        return 1 - (contrast**0.2856).mean()  # culprit
+
+    return mlp(4, 8), step, batches(torch.randn(96, 4), torch.randn(96, 8))
+
+
+@PROGRAMS.add("exp", "floor", never=r"x\.clamp")
+def kl_between_normals_with_an_underflowed_std():
+    def step(model, batch):
+        mean, log_std = model(batch[0]).chunk(2, 1)
+        std = log_std.exp()
+        return kl_divergence(Normal(mean, std, validate_args=False), Normal(0.0, 1.0)).mean()  # culprit
+
+    x, model = torch.randn(96, 4), nn.Linear(4, 2)
+    model.weight.data.fill_(1)
+    x[8] = -28
+    return model, step, batches(x, x)
+
+
+@PROGRAMS.add("rounds to 1", "eps|logit|clamp")
+def probabilities_clipped_at_one_minus_1e_10():
+    def step(model, batch):
+        x, y = batch
+        p = torch.sigmoid(model(x)).clamp(1e-10, 1 - 1e-10)
+        return -(y * p.log() + (1 - y) * (1 - p).log()).mean()  # culprit
+
+    x, model = torch.rand(96, 4), nn.Linear(4, 1)
+    model.weight.data.fill_(1)
+    x[40] = 6
+    return model, step, batches(x, torch.rand(96, 1).round())
+
+
+@PROGRAMS.add(r"table\.weight", "clamp|masked_fill|normalize", tried=True)
+def padding_embedding_normalised():
+    def step(model, batch):
+        vectors = model.table(batch[0])
+        unit = vectors / vectors.norm(dim=-1, keepdim=True)  # culprit
+        return F.mse_loss(model.fc(unit).mean(1), batch[1])
+
+    model = Net(None, table=nn.Embedding(9, 4, padding_idx=0))
+    return model, step, batches(torch.randint(9, (96, 5)), torch.randn(96, 4))
+
+
+@PROGRAMS.add("no minimum", "sign")
+def loss_with_the_wrong_sign():
+    def step(model, batch):
+        return -F.mse_loss(model(batch[0]), batch[1])
+
+    model = mlp()
+    return model, step, batches(*table()), sgd(model, 0.01), 200
+
+
+@PROGRAMS.add("exactly 0", "clamp", never="outside the model", tried=True)
+def magnitude_spectrogram_of_padding():
+    def step(model, batch):
+        spectrum = torch.view_as_real(torch.fft.rfft(model.fc(batch[0])))
+        magnitude = torch.sqrt(spectrum[..., 0] ** 2 + spectrum[..., 1] ** 2)  # culprit
+        return F.l1_loss(magnitude, batch[1].expand(-1, 3))
+
+    x, y = table()
+    x[4] = 0
+    return Net(None), step, batches(x, y)
