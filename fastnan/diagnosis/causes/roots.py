@@ -206,7 +206,11 @@ def _mixes_signs(call: Call) -> bool:
     """Tell whether the result's sign is the doing of two operands, so that neither is to blame."""
     tensors = [tensor for tensor in call.operands if tensor.numel() > 1]
     if call.operator.name in ("mul", "div"):
-        tensors = [tensor for tensor in tensors if (numbers(tensor) < 0).any()]
+        tensors = [
+            tensor
+            for tensor in tensors
+            if tensor.shape == call.outputs[0].shape and (numbers(tensor) < 0).any()
+        ]
     return call.operator.name in ("add", "mul", "div") and len(tensors) > 1
 
 
