@@ -15,6 +15,7 @@ from fastnan.diagnosis.fixes.trial import Outcome, Result, try_remedy
 from fastnan.diagnosis.replay.pauses import inspecting
 from fastnan.diagnosis.replay.replayer import Replayer
 from fastnan.diagnosis.tracing.calls import Call
+from fastnan.diagnosis.tracing.sites import Site
 from fastnan.diagnosis.tracing.source import Owner, location_of, owner
 
 # The stock hints of these are about the operator's own line, which a library's caller cannot edit.
@@ -31,18 +32,12 @@ def completed(cause: Cause, call: Call, scene: Scene, replayer: Replayer) -> Cau
     """Return the cause with its origin and its final hint."""
     site = call.site
     with inspecting():
-        root = _root_of(cause, scene)
-        # A root inside the very call that failed would only repeat the cause.
-        if (
-            root
-            and root.node
-            and root.node.site.is_within(site)
-            and root.how is not How.LOST_EPS
-            and site.own_line
-        ):
-            root = None
-        if root:
+        if root := _root_of(cause, site, scene):
             cause = judged(cause, root, scene, site.op)
+        elif cause.suspect and cause.suspect.flaw is Flaw.OUTSIDE and not cause.is_hidden:
+            # Without its root, a rounding error cannot be told from a wrong value.
+            hint = f"find out why {site.op} gets these values; clamp them only if that is mere rounding"
+            cause = replace(cause, hint=cause.misuse or hint, remedy=None)
         if _is_about_size(cause, root):
             cause = with_root_of_size(cause, call, scene)
     if cause.remedy is None:
@@ -59,11 +54,14 @@ def completed(cause: Cause, call: Call, scene: Scene, replayer: Replayer) -> Cau
         return replace(cause, hint=_suggestion(cause, call, root, scene, result.outcome))
 
 
-def _root_of(cause: Cause, scene: Scene) -> Root | None:
+def _root_of(cause: Cause, site: Site, scene: Scene) -> Root | None:
     try:
-        return find_root(cause.suspect, scene.excerpt) if cause.suspect else None
+        root = find_root(cause.suspect, scene.excerpt) if cause.suspect else None
     except RuntimeError:  # no kernel on the CPU, or no memory: the line and the cause still stand
         return None
+    # A root inside the very call that failed would only repeat the cause.
+    is_inside = root and root.node and site.own_line and root.node.site.is_within(site)
+    return None if root and is_inside and root.how is not How.LOST_EPS else root
 
 
 def _tried(replayer: Replayer, written: Written, cause: Cause, call: Call, root: Root | None) -> Result:

@@ -16,8 +16,6 @@ _GUARD_NAME = re.compile(r"(^|_)(eps|epsilon|smooth|smoothing)($|_)")
 
 def for_caller(cause: Cause, call: Call, root: Root | None, scene: Scene) -> str:
     """Name the argument, or else the data, that keeps the library away from its edge."""
-    if cause.misuse and cause.suspect and cause.suspect.flaw is Flaw.OUTSIDE:
-        return cause.misuse
     module = call.site.module if scene.paths.get(call.site.module) else None  # type: ignore[arg-type]
     owner = call.site.op if module is None else type(module).__name__
     numbers = (
