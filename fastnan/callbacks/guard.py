@@ -109,11 +109,11 @@ class NanGuard(Records, TrainingCallback):
         # This replaces fastai's dispatch, which costs several attribute delegations per event.
         if event_name == "before_fit":
             self._follow_caller()
-        if self.learn is not None and not is_inferring(self.learn):
+        if (learn := self.learn) is not None and not is_inferring(learn):
             if method := getattr(type(self), event_name, None):
                 method(self)
-            else:
-                self._pass_on(event_name)
+            elif (fit := self._guard_state.fit) is not None:
+                fit(event_name)
 
     def _pass_on(self, event_name: str) -> None:
         if self._guard_state.fit is not None:

@@ -104,9 +104,13 @@ class GuardedFit:
         return self._cancel_for(incident)
 
     def before_backward(self) -> None:
-        learn, parts = self._learn, self._loop.components(self._settings.components)
-        components = {name: part.detach().clone() for name, part in parts.items()}
-        self._losses = Losses(learn.loss, learn.loss_grad, components)  # before loss scaling replaces it
+        learn, give = self._learn, self._settings.components
+        parts = (
+            {name: part.detach().clone() for name, part in self._loop.components(give).items()}
+            if give
+            else {}
+        )
+        self._losses = Losses(learn.loss, learn.loss_grad, parts)  # before loss scaling replaces it
 
     def after_backward(self) -> None:
         """Decide here, ahead of every `before_step`, so accumulation, scaler and clipping see no NaN."""

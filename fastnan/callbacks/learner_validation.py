@@ -53,8 +53,9 @@ class LearnerValidation:
 
     def after_metrics(self) -> None:
         """Look at the sums that Recorder keeps, which are on the CPU."""
-        metrics, self._averaged = {metric.name: metric for metric in self._averaged}, []
-        if totals := {name: getattr(metric, "total", None) for name, metric in metrics.items()}:
+        if self._averaged:
+            metrics, self._averaged = {metric.name: metric for metric in self._averaged}, []
+            totals = {name: getattr(metric, "total", None) for name, metric in metrics.items()}
             self._watch.check(
                 totals, lambda name: self._loop.step_then(partial(self._value_of, metrics[name]))
             )

@@ -101,7 +101,7 @@ class Core:
     def check(self, losses: Losses) -> Incident | None:
         """The backward pass is done. Call it again if something may have spoiled the gradients since."""
         is_first = self._reading is None
-        scale = self._loop.scale.current(losses.differentiated.device)
+        scale = self._loop.scale.current(losses.differentiated.device) if self._loop.scale.is_active else None
         self._reading = reading = self._check.read(losses, scale, is_first and self._trend.wants_weights)
         self._kept.was_overwritten()
         own = self._check.look_closely(losses, reading.scale) if reading.alarm else None

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from fastnan.tensors.autocast import autocast_dtypes, autocasting
-from fastnan.tensors.buffer_copies import SMALL
+from fastnan.tensors.buffer_copies import differs
 from fastnan.tensors.nested import Layout, map_tensors
 from fastnan.tensors.randomness import RandomRecorder, RandomState, random_state_kept
-from fastnan.tensors.torch_internals import write_count
+from fastnan.tensors.torch_internals import as_plain_tensors, write_count
 from fastnan.tensors.values import remade
 
 # So many batches are copied whole, to see whether the step changes its batch in place.
 _PROBATION = 2
+_SMALL = 2**10  # elements; such a tensor is always copied
 
 
 class KeptBatch:
@@ -30,9 +31,9 @@ class KeptBatch:
         self.n_loaded = n_loaded  # the loader's count settles what the batch's shapes leave open
         self._devices, self._for_replay = set(devices), for_replay
         self._kinds = {d.type for d in self._devices if torch.amp.is_autocast_available(d.type)}
-        self._recorder = RandomRecorder()
+        self._recorder = RandomRecorder(self._devices)
         self._n_kept, self._is_written = 0, False
-        self._large: list[tuple[Tensor, int]] = []
+        self._large: list[tuple[Tensor, int, Tensor]] = []  # each with its count of writes, and as kept
         self._copies_large = True
         self.batch: Any = ()
         self.n_inputs: int | None = None
@@ -47,13 +48,19 @@ class KeptBatch:
             return
         self._copies_large, self._large = self._is_written or self._n_kept < _PROBATION, []
         self._n_kept += 1
-        self.batch = map_tensors(self._kept, batch)
-        self.random_state = self._recorder.capture(self._devices)
+        with as_plain_tensors():
+            self.batch = map_tensors(self._kept, batch)
+        self.random_state = self._recorder.capture()
         self.autocast = autocast_dtypes(self._kinds)
 
     def was_overwritten(self) -> bool:
         """Call after the step: has it changed a tensor of which there is no copy? Later ones get one."""
-        is_written = any(write_count(tensor) != count for tensor, count in self._large)
+        if not self._large:
+            return False
+        with as_plain_tensors():
+            is_written = any(write_count(tensor) != count for tensor, count, _ in self._large)
+            if self._n_kept == 1:  # torch does not count writes through `.data` or NumPy
+                is_written |= any(differs(tensor, kept) for tensor, _, kept in self._large)
         self._is_written |= is_written
         return is_written and not self._copies_large
 
@@ -84,9 +91,10 @@ class KeptBatch:
         return autocast_step
 
     def _kept(self, tensor: Tensor) -> Tensor:
-        if tensor.numel() > SMALL:
-            self._large.append((tensor, write_count(tensor)))
-            if not self._copies_large:
-                return tensor
-        # fastai's own `clone` drops the metadata of its subclasses.
-        return tensor.clone() if type(tensor) is Tensor and not tensor.requires_grad else remade(tensor)
+        kept, is_large = tensor, tensor.numel() > _SMALL
+        if self._copies_large or not is_large:
+            # A plain `clone` drops the subclass and its metadata.
+            kept = tensor.clone() if type(tensor) is Tensor and not tensor.requires_grad else remade(tensor)
+        if is_large:
+            self._large.append((tensor, write_count(tensor), kept))
+        return kept

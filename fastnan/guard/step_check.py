@@ -13,7 +13,7 @@ from fastnan.incident import Damage, Trigger
 from fastnan.tensors import finite
 from fastnan.tensors.ranks import Ranks
 from fastnan.tensors.snapshot import BufferChange
-from fastnan.tensors.torch_internals import as_plain_tensors
+from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms
 
 _GRADIENT_LIMIT = finite.overflow_limit(torch.float32)
 
@@ -59,21 +59,23 @@ class StepCheck:
         """The fast pass, which can only err towards alarm: one host sync, and one collective."""
         parameters = self._model.parameters
         with as_plain_tensors():
-            loss, *rest = map(_total, (losses.reported, losses.differentiated, *losses.components.values()))
+            parts = (losses.reported, losses.differentiated, *losses.components.values())
+            loss, *rest = [part.detach().sum() if part.ndim else part.detach() for part in parts]
             flags, buffers = self._buffers_to_read()
             gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
             weights = [p.detach() for p in parameters if p.grad is not None] if with_weights else []
-            norms = finite.norms([*buffers, *gradients, *weights])
+            buffers, gradients, count = finite.joined(buffers), finite.joined(gradients), len(gradients)
+            norms = l2_norms([*buffers, *gradients, *finite.joined(weights)]) if buffers or gradients else ()
             numbers = [loss, *([] if scale is None else [scale]), *rest, *flags, *norms]
-            end = len(numbers) - len(weights)
+            first = len(numbers) - len(norms) + len(buffers)
             fold = _fold if self._ranks.count == 1 else self._fold_over_ranks
-            mean_loss, mean_scale, total, squares, count, weight_squares = fold(
-                numbers, end - len(gradients), end
+            mean_loss, mean_scale, total, squares, weight_squares, n_gradients = fold(
+                numbers, first, first + len(gradients), count
             )
         mean_scale = 1.0 if scale is None else mean_scale
         grad_norm = math.sqrt(squares) / mean_scale if mean_scale else math.nan
         is_calm = math.isfinite(total) and grad_norm < _GRADIENT_LIMIT
-        return Reading(mean_loss, grad_norm, mean_scale, not is_calm, count, math.sqrt(weight_squares))
+        return Reading(mean_loss, grad_norm, mean_scale, not is_calm, n_gradients, math.sqrt(weight_squares))
 
     def look_closely(self, losses: Losses, scale: float) -> Finding | None:
         """Say what is wrong on this rank, or None after a false alarm."""
@@ -129,25 +131,21 @@ class StepCheck:
         """Name the buffers whose norm says nothing, so that they are compared element by element."""
         return {name for name, _ in finite.suspects(list(self._model.modules.bindings().floats.items()))}
 
-    def _fold_over_ranks(self, numbers: list[Tensor], first: int, end: int) -> list[float]:
+    def _fold_over_ranks(self, numbers: list[Tensor], first: int, end: int, count: int) -> list[float]:
         """As `_fold`, but on the device: the ranks may hold different numbers of tensors."""
         values = finite.stack_scalars(numbers).detach().float()
-        squares, weights, count = values[first:end].square().sum(), values[end:].square().sum(), end - first
+        squares, weights = values[first:end].square().sum(), values[end:].square().sum()
         if self._ranks.is_sharded:  # the shards' squares add up
             squares, weights = squares * self._ranks.count, weights * self._ranks.count
-        folded = [values[0], values[1], values[:first].sum(), squares, values.new_full((), count), weights]
+        folded = [values[0], values[1], values[:first].sum(), squares, weights, values.new_full((), count)]
         return self._ranks.mean(torch.stack(folded))
 
 
-def _fold(numbers: list[Tensor], first: int, end: int) -> list[float]:
+def _fold(numbers: list[Tensor], first: int, end: int, count: int) -> list[float]:
     """Keep the first two, sum all before the gradients' norms, and sum the squares of those and the rest."""
     read = finite.read(numbers)  # the host is quicker than further small operations
-    squares, weights = sum(x * x for x in read[first:end]), sum(x * x for x in read[end:])
-    return [read[0], read[1], sum(read[:first]), squares, end - first, weights]
-
-
-def _total(loss: Tensor) -> Tensor:
-    return loss.detach().sum() if loss.ndim else loss.detach()
+    gradients, weights = math.hypot(*read[first:end]), math.hypot(*read[end:])
+    return [read[0], read[1], sum(read[:first]), gradients * gradients, weights * weights, count]
 
 
 def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage | None:

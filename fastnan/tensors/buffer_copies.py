@@ -36,8 +36,13 @@ def write_back(tensor: Tensor, saved: Tensor) -> None:
         target, source = _unexpanded(tensor.data), _unexpanded(saved).to(tensor.device)
         if target.shape != source.shape:
             tensor.data = source.clone().expand(saved.shape)
-        elif not torch.equal(_bits(target), _bits(source)):
+        elif differs(target, source):
             target.copy_(source)
+
+
+def differs(tensor: Tensor, copy: Tensor) -> bool:
+    """Compare a dense tensor with its copy, bit for bit."""
+    return can_copy(tensor) and not torch.equal(_bits(tensor.detach()), _bits(copy.detach()))
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:
@@ -137,7 +142,8 @@ class BufferCopies:
                 self.resting[key] = _Resting(buffer, _marks(buffer), _checksum(buffer))
                 continue
             self._busy.append(buffer)
-            copies, originals = groups[buffer.device, buffer.dtype, type(buffer)]
+            # An accelerator fuses the copies of one dtype.
+            copies, originals = groups[buffer.device, buffer.is_cpu or buffer.dtype, type(buffer)]
             copies.append(_unexpanded(self._copies[key]))
             originals.append(_unexpanded(buffer))
         self._forms, self._groups = _forms(self._busy), list(groups.values())

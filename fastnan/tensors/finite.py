@@ -9,6 +9,7 @@ from torch import Tensor
 from fastnan.tensors.sharding import own_shard
 from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms, sparse_values
 
+_TINY = 2**10
 _PLAIN = (Tensor, torch.nn.Parameter)
 _READY_DTYPES = frozenset((torch.float32, torch.float64, torch.bfloat16))
 
@@ -27,6 +28,15 @@ def norms(tensors: Iterable[Tensor]) -> Sequence[Tensor]:
     """Take each tensor's L2 norm on its device. A NaN or inf anywhere makes the norm non-finite."""
     ready = _ready(tensors)
     return l2_norms(ready) if ready else []
+
+
+def joined(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The same numbers in fewer tensors: on the CPU a call costs more than a tiny copy."""
+    tiny: list[Tensor] = []
+    others: list[Tensor] = []
+    for tensor in _ready(tensors):
+        (tiny if tensor.is_cpu and tensor.ndim == 1 and tensor.numel() <= _TINY else others).append(tensor)
+    return [*others, torch.cat(tiny)] if tiny else others
 
 
 def sentinels(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 
 _MT19937_BYTES = 4 * (624 + 1)  # its key, and the position in it
+_Window = ctypes.c_char * 16
 _HAS_SPARE_NORMAL = 3  # a place in NumPy's state tuple
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RandomState:
     """The state of torch's, Python's and NumPy's global generators."""
 
@@ -26,14 +28,9 @@ class RandomState:
     numpy: Any
 
     @classmethod
-    def capture(cls, devices: Iterable[torch.device] = (), numpy: Any = None) -> Self:
-        """Read the generators, those of the given accelerators included, and NumPy's unless it is given."""
-        on_devices = {
-            str(device): torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
-        return cls(torch.get_rng_state(), on_devices, random.getstate(), numpy or np.random.get_state())
+    def capture(cls, devices: Iterable[torch.device] = ()) -> Self:
+        """Read the generators, those of the given accelerators included."""
+        return cls(torch.get_rng_state(), _on_devices(devices), random.getstate(), np.random.get_state())
 
     def restore(self) -> None:
         """Rewind the generators."""
@@ -45,21 +42,57 @@ class RandomState:
 
 
 class RandomRecorder:
-    """Captures the random state on every step. NumPy's is slow to read and seldom moves, so it is reused."""
+    """Captures the random state on every step.
 
-    def __init__(self) -> None:
+    Python's and NumPy's are slow to read and seldom move. Both are Mersenne twisters, in which a draw moves
+    the position and anything else rewrites every word, so a few bytes of their memory tell.
+    """
+
+    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+        self._devices = [device for device in devices if device.type != "cpu"]
+        self._python_source: Any = getattr(random.getstate, "__self__", None)
+        self._numpy_source: Any = None
+        self._python_window = _python_window(self._python_source)
+        self._numpy_window: Any = None
+        self._python: Any = None
         self._numpy: Any = None
-        self._numpy_memory: bytes | None = None
+        self._python_mark: object = None
+        self._numpy_mark: object = None
 
-    def capture(self, devices: Iterable[torch.device]) -> RandomState:
+    def capture(self) -> RandomState:
         """Read the generators."""
-        generator, memory = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
-        if type(generator) is np.random.MT19937:
-            memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-        # A spare normal draw is kept outside that memory, and can be used up unseen.
-        if memory is None or memory != self._numpy_memory or self._numpy[_HAS_SPARE_NORMAL]:
-            self._numpy, self._numpy_memory = np.random.get_state(), memory
-        return RandomState.capture(devices, self._numpy)
+        window = self._python_window
+        if window is None or (mark := (window.raw, self._python_source.gauss_next)) != self._python_mark:
+            self._python, self._python_mark = random.getstate(), window and mark
+        if (source := np.random.get_bit_generator()) is not self._numpy_source:  # type: ignore[attr-defined]
+            self._numpy_source, self._numpy_window, self._numpy_mark = source, _numpy_window(source), None
+        window = self._numpy_window
+        # A spare normal draw is kept outside NumPy's memory, and can be used up unseen.
+        if window is None or window.raw != self._numpy_mark or self._numpy[_HAS_SPARE_NORMAL]:
+            self._numpy, self._numpy_mark = np.random.get_state(), window and window.raw
+        on_devices = _on_devices(self._devices) if self._devices else {}
+        return RandomState(torch.default_generator.get_state(), on_devices, self._python, self._numpy)
+
+
+def _on_devices(devices: Iterable[torch.device]) -> dict[str, Tensor]:
+    return {
+        str(device): torch.get_device_module(device).get_rng_state(device)
+        for device in devices
+        if device.type not in ("cpu", "meta")
+    }
+
+
+def _python_window(generator: Any) -> Any:
+    """The position and the first words, which follow the header that every object has."""
+    is_known = type(generator) is random.Random and sys.implementation.name == "cpython"
+    return _Window.from_address(id(generator) + object.__basicsize__) if is_known else None
+
+
+def _numpy_window(generator: Any) -> Any:
+    """The last words, and the position."""
+    if type(generator) is not np.random.MT19937:
+        return None
+    return _Window.from_address(generator.ctypes.state_address + _MT19937_BYTES - ctypes.sizeof(_Window))
 
 
 @contextmanager

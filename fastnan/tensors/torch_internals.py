@@ -26,7 +26,7 @@ def l2_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def copy_many(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy tensors of one dtype and device, outside autograd, in one fused call where the device has one."""
+    """Copy tensors of one device, outside autograd, in one fused call where the device has one."""
     with torch._C._AutoDispatchBelowAutograd():
         torch._foreach_copy_(targets, sources)
 

@@ -113,9 +113,10 @@ def test_what_nothing_writes_to_is_not_copied():
     )
 
 
-def test_a_large_batch_that_the_step_overwrites_is_still_diagnosed():
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.data])
+def test_a_large_batch_that_the_step_overwrites_is_still_diagnosed(view):
     def step(model, x):
-        return F.mse_loss(model(x.log_()), torch.ones(len(x), 1))
+        return F.mse_loss(model(view(x).log_()), torch.ones(len(x), 1))
 
     model, batches = nn.Linear(4, 1), torch.rand(5, LARGE, 4) + 1
     batches[4, 9, 0] = 0
