@@ -106,7 +106,10 @@ def _one_for_each_fault(found: list[_Found]) -> Iterator[_Found]:
         at = fault.at or step
         at = at.call or at
         # Two operations of one statement that fail for one reason, as in `x / n + y / n`, are one fault.
-        reason = fault.evidence and (id(at.context.statement), id(fault.evidence.node))
+        reason = fault.evidence and (
+            id(at.context.scope if fault.once_for_evidence else at.context.statement),
+            id(fault.evidence.node),
+        )
         claims = {id((step.call or step).node), id(at.node), reason or id(at.node)}
         if claimed.isdisjoint(claims):
             yield entry

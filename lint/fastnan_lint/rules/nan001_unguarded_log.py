@@ -16,7 +16,7 @@ _ADVICE = {
     "logit": "pass an eps",
 }
 _AS_GOOD_AS_UNKNOWN = (Origin.DIFFERENCE, Origin.COINCIDENCE, Origin.WHOLE)
-_POSITIVE_BY_NAME = re.compile(r"(^|[_.])(var|variance|std|scale|mse|temperature)s?(_|$)")
+_POSITIVE_BY_NAME = re.compile(r"(^|[_.])(var|variance|std|stddev|scale|mse|temperature)s?(_|$)")
 
 
 @rule(

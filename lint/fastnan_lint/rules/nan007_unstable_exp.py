@@ -7,7 +7,8 @@ from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM, confidence_in
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow, formula_around, learned_exponent
 from fastnan_lint.analysis.values.evidence import Origin, Texture
-from fastnan_lint.analysis.values.value import Source, Step
+from fastnan_lint.analysis.values.value import Source, Step, Value
+from fastnan_lint.findings import Confidence
 from fastnan_lint.rules.fixing.fix import Fix
 from fastnan_lint.rules.fixing.site import Applied, Site, has_no_effect, number, operands
 from fastnan_lint.rules.rule import Fault, rule
@@ -248,22 +249,25 @@ def unstable_exp(step: Step) -> Fault | None:
     if name == "sigmoid" and not relations.gradient_flows(step) and not outer.args[0].made_by("exp"):
         return None
     evidence = step.evidence(Origin.FORMULA, f"{step.name} with no upper bound")
-    x = step.args[0]
-    is_data = (x.source is Source.DATA and x.texture is not Texture.STEADY) or bool(x.made_by("literal"))
-    shift = x.made_by("sub")
-    if (
-        name in ("softmax", "logsumexp")
-        and shift
-        and shift.args[1].source is Source.DATA
-        and not shift.args[1].step
-    ):
-        is_data = False  # what is subtracted may be a maximum, from a function that is out of sight
-    is_weight = x.negative is not None and x.negative.origin is Origin.DRIFT
     return Fault(
         f"hand-written {name} overflows for a large {{operand}}",
         evidence,
         f"use {_STABLE_FORMS[name][step.library != 'torch']}",
-        min(confidence_in(evidence, step), MEDIUM if is_weight else HIGH) if is_data else LOW,
+        min(confidence_in(evidence, step), _how_large(step.args[0], name)),
         at=outer if outer.context.statement is step.context.statement else step,
         covers=(outer,),
     )
+
+
+def _how_large(x: Value, formula: str) -> Confidence:
+    """Rate the chance that an exponent with no known bound does pass 88."""
+    if (x.source is not Source.DATA or x.texture is Texture.STEADY) and not x.made_by("literal"):
+        return LOW
+    if formula in ("softmax", "logsumexp"):
+        shift = x.made_by("sub")
+        if shift and shift.args[1].source is Source.DATA and shift.args[1].step is None:
+            return LOW  # what is subtracted may be a maximum, from a function that is out of sight
+        is_negated = any(value.made_by("neg") for value in relations.ancestry(x, through=("mul", "div")))
+        if is_negated and x.texture is not Texture.DENSE:
+            return LOW  # mostly of a distance or an energy, which is not negative
+    return MEDIUM if x.negative is not None and x.negative.origin is Origin.DRIFT else HIGH

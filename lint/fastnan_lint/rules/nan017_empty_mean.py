@@ -35,6 +35,10 @@ def empty_mean(step: Step) -> Fault | None:
     reduction = step.keywords.get("reduction")
     if reduction is not None and reduction.ref != "mean":
         return None
+    if any(
+        step.keywords[old].range.constant == 0 for old in ("size_average", "reduce") if old in step.keywords
+    ):
+        return None
     axis = None if is_loss else step.arg(1, "dim", "axis")
     if is_loss and "ignore_index" in step.keywords and not step.args[0].selection:
         what = "mean loss is NaN if every target is ignored"
@@ -47,7 +51,8 @@ def empty_mean(step: Step) -> Fault | None:
     evidence = relations.selection_evidence(step)
     advice = "check the mask first, or divide the sum by a clamped count"
     is_loss_or_metric = step.context.activity.stage in (Stage.TRAINING, Stage.METRIC)
-    return Fault(what, evidence, advice, MEDIUM if evidence and is_loss_or_metric else LOW)
+    is_sure = evidence is not None and is_loss_or_metric and step.library == "torch"
+    return Fault(what, evidence, advice, MEDIUM if is_sure else LOW, once_for_evidence=is_sure)
 
 
 def _selected_axis(step: Step) -> int:

@@ -1,17 +1,20 @@
 from fastnan_lint.analysis.queries import relations
-from fastnan_lint.analysis.queries.confidence import confidence_in
+from fastnan_lint.analysis.queries.confidence import LOW, confidence_in
 from fastnan_lint.analysis.values.evidence import Evidence, Origin
 from fastnan_lint.analysis.values.value import Source, Step, Value
 from fastnan_lint.rules.rule import Fault, rule
 
+_DECOMPOSITIONS = ("svd", "eig", "eigh", "symeig")
+
 
 @rule(
-    {"logdet", "slogdet", "cholesky", "cov"},
+    {"logdet", "slogdet", "cholesky", "cov", *_DECOMPOSITIONS},
     summary="logdet or Cholesky of a matrix that can be singular",
     explanation="""
         A product such as z.T @ z, and a covariance, are singular when there are fewer rows than columns or
         two columns agree. Rounding then takes the determinant to 0 or below: logdet gives -inf or NaN, and a
-        Cholesky factorisation fails. A matrix of unknown making is of low confidence.
+        Cholesky factorisation fails. A matrix of unknown making is of low confidence, and so is an SVD or
+        an eigendecomposition, whose gradient is NaN where two of its values agree.
     """,
     bad="""
         def volume(z):
@@ -35,6 +38,13 @@ def singular_matrix(step: Step) -> Fault | None:
     ):
         return None
     matrix = step.args[0]
+    if step.name in _DECOMPOSITIONS:
+        what = f"{step.name} of {{operand}} has a NaN gradient where two of its values agree"
+        return (
+            Fault(what, None, "perturb the matrix, or detach it", LOW)
+            if relations.gradient_flows(step)
+            else None
+        )
     if any(value.made_by("add") for value in relations.ancestry(matrix, through=("mul", "div", "join"))):
         return None  # trusted to be a jitter
     evidence = _as_product(matrix)

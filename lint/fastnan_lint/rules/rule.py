@@ -25,6 +25,7 @@ class Fault(NamedTuple):
     position: int = 0
     at: Step | None = None  # the step to point at, if not the one that was checked
     covers: tuple[Step, ...] = ()  # other steps that show the same fault, and get no finding of their own
+    once_for_evidence: bool = False  # one check mends every use of the evidence, so the first is reported
 
 
 Check = Callable[[Step], Fault | None]

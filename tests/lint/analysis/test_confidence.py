@@ -109,7 +109,7 @@ def test_callers_show_what_a_helper_gets():
     assert surest(helper + LOSS + "    return unit(net(x))") == "low"
 
 
-@pytest.mark.parametrize("name", ["small_probs", "eps", "num_pos", "tau", "safe_p", "clamp_probs(x)"])
+@pytest.mark.parametrize("name", ["small_probs", "eps", "num_pos", "tau", "safe_p", "root", "clamp_probs(x)"])
 def test_a_name_never_proves_safety(name):
     header = f"def f(x, {name if name.isidentifier() else 'y'}):\n"
     assert surest(header + f"    return torch.log({name})") == "medium"

@@ -98,6 +98,7 @@ torch.sigmoid(cfg.gate).log()
 x / x.sum()
 x / torch.sum(mask, dim=1)
 x / x.max()
+(x * y).sum() / y.sum()
 x / x.max(dim=1, keepdim=True).values
 x / torch.max(x, 1)[0]
 (x - x.min()) / (x.max() - x.min())
@@ -131,7 +132,10 @@ array / np.ptp(array, axis=0)
 def g(q, k):
     return q @ (k / k.norm(dim=-1))
 x[..., :2] / x[..., 2:]
-torch.log(x / (x + y) + eps)
+def precision(hits, misses):
+    return hits.float() / (hits + misses)
+array / np.max(array)
+x.abs() / (x.data_max - x.data_min)
 x.addcdiv_(y, y.abs(), value=-1)
 n = x.norm(); n + eps; x / n
 n = x.sum()
@@ -373,6 +377,7 @@ torch.reciprocal(x)
 x / (1 - p)
 torch.nan_to_num(x / x.sum())
 x.sum() / (len(x) - 1)
+x.sum() / (2 * (len(x) - len(y)))
 x / cfg.cluster_size.unsqueeze(1)
 """,
     Code.UNGUARDED_SQRT: """
@@ -425,7 +430,7 @@ F.softmax(logits + torch.zeros_like(logits).masked_fill(mask, -math.inf), -1)
 torch.full_like(logits, -math.inf).masked_fill(mask, 0).add(logits).softmax(-1)
 logits.masked_fill(logits < 0, -math.inf).softmax(-1)
 """,
-    Code.SINGULAR_MATRIX: "torch.logdet(x)",
+    Code.SINGULAR_MATRIX: "torch.logdet(x)\ntorch.linalg.svd(x)",
     Code.CONSTANT_INPUT_STATISTIC: """
 np.corrcoef(x, y)
 import scipy.stats; scipy.stats.zscore(array)

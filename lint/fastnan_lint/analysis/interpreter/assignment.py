@@ -50,7 +50,8 @@ def _as_named(value: Value, name: str) -> Value:
         return value
     is_opaque = value.kind is Kind.UNKNOWN and value.step is None and value.range == ANY
     if not is_opaque or named.texture in (Texture.STEADY, Texture.DENSE):
-        return value._replace(texture=value.texture or named.texture) if value.dtype != "bool" else value
+        texture = max(value.texture, named.texture) if conventions.is_count(name) else value.texture
+        return value._replace(texture=texture or named.texture) if value.dtype != "bool" else value
     if named.kind is Kind.UNKNOWN:
         named = named._replace(source=min(named.source, value.source))
     return named._replace(key=value.key, ref=value.ref, guessed=named.guessed and value.source is Source.DATA)

@@ -26,8 +26,9 @@ _MASK = _LABELS._replace(dtype="bool")
 _DENSE = UNKNOWN._replace(texture=Texture.DENSE)
 _STEADY = UNKNOWN._replace(texture=Texture.STEADY)
 
+_COUNT = re.compile(r"(^|_)(counts?|deg|degs|degrees|tp|fp|fn|tn)(_|$)", re.IGNORECASE)
 _BY_NAME = [
-    (re.compile(pattern, re.IGNORECASE), value._replace(guessed=value.kind is Kind.SCALAR))
+    (re.compile(pattern, re.IGNORECASE), value._replace(guessed=value.kind is not Kind.UNKNOWN))
     for pattern, value in [
         (
             r"(^|_)(eps|epsilon|jitter|fudge)\d*(_|$)|(^|_)(tiny|small|smooth)(_(val|num|const|nr|dr|term|factor).*)?$",
@@ -41,7 +42,8 @@ _BY_NAME = [
         (r"(^|_)(causal|future|subsequent|tril|triu)_mask$", _MASK._replace(source=Source.FIXED)),
         (r"(^|_)masks?_?\d?$|^(valid|keep)$", _MASK),
         (
-            r"(^|_)(targets?|targs?|labels?|gt|true|truth|counts?|deg|degs|degrees|tp|fp|fn|tn|onehot|adj|rewards|returns|advantages|advs?)(_|$)",
+            r"(^|_)(targets?|targs?|labels?|gt|true|truth|masks?|onehot|adj|rewards|returns|advantages|advs?)(_|$)"
+            rf"|{_COUNT.pattern}",
             _LABELS,
         ),
         (
@@ -60,8 +62,8 @@ _STAGES = [
     (re.compile(rf"(^|_)({words})(_|\d|$)"), stage)
     for words, stage in [
         (
-            "init|initiali[sz]e|reset|setup|build|create|load|save|read|write|parse|export|convert|prepare|"
-            "preprocess(ing)?|plot(ting)?|draw|viz|vis|visuali[sz]\\w+|show|display|print|report|"
+            "init|initiali[sz]e|reset|setup|build|create|save|write|export|"
+            "plot(ting)?|draw|viz|vis|visuali[sz]\\w+|show|display|print|report|"
             "summar\\w+|main|demo|schedule|^test_\\w+",
             Stage.SETUP,
         ),
@@ -98,6 +100,10 @@ _WRAPPERS = frozenset({"Optional", "Union", "Final", "list", "List", "tuple", "T
 def by_name(name: str) -> Value | None:
     """Return what a name such as `eps`, `num_heads` or `mask` conventionally holds."""
     return next((value for pattern, value in _BY_NAME if pattern.search(name)), None)
+
+
+def is_count(name: str) -> bool:
+    return _COUNT.search(name) is not None
 
 
 def is_initial(name: str) -> bool:

@@ -73,6 +73,8 @@ def operate(
         return run.unknown(Value(operands[0].kind, source=operands[0].source))
     if name == "div" and operands[0].kind is Kind.OTHER and operands[0].ref is None and operands[1].zero:
         operands = [UNKNOWN.numbered(operands[0].key), operands[1]]  # `ray_dir` only reads as a path
+    elif name == "div" and operands[0].is_array and operands[1].kind is Kind.OTHER and operands[1].guessed:
+        operands = [operands[0], UNKNOWN.numbered(operands[1].key)]  # nor is `root` one here
     for operand in operands:
         if operand.kind is Kind.OTHER:
             return _on_objects(run, name, operands)

@@ -28,7 +28,7 @@ from fastnan_lint.analysis.values.value import (
 
 ALLOWANCE = 400  # expressions that following one call may evaluate; it keeps the whole run linear
 _DEEPEST_CALL = 4
-_SCRIPT_NAME = re.compile(r"train|main|init|test|demo|build|load", re.IGNORECASE)
+_SCRIPT_NAME = re.compile(r"train|main|init|test|demo|build", re.IGNORECASE)
 _TELLING_FOLDERS = ("loss", "losses", "metrics")
 NO_GRAD = frozenset({"no_grad", "inference_mode"})
 CONSTRUCTORS = ("__init__", "__post_init__")

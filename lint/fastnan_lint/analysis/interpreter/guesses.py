@@ -26,6 +26,8 @@ def used_as_tensor(value: Value, node: cst.BaseExpression) -> Value:
     """Take back the guess that `k` or `self.cluster_size` is a number, or that a global is a module."""
     if value.kind is Kind.UNKNOWN and isinstance(value.ref, Imported):
         return value._replace(ref=None)
+    if value.kind is Kind.OTHER and value.guessed and value.ref is None:
+        return UNKNOWN.numbered(value.key)
     if value.kind is Kind.SCALAR and value.step is None and (value.guessed or not value.is_eps):
         named = _named(node)
         if named is not None and named.range == value.range:

@@ -127,7 +127,7 @@ def _cancellation(step: Step, a: Value, b: Value, bounds: Interval) -> Evidence:
         return _at_its_limit(step, b)
     if Texture.STEADY not in (a.texture, b.texture) and _is_expanded_square(a, b):
         return step.evidence(Origin.ROUNDING)
-    if min(a.texture, b.texture) >= Texture.LABELS:
+    if min(a.texture, b.texture) >= Texture.LABELS and a.made_by("add", "sum"):
         return step.evidence(Origin.LABELS, "a difference of counts")
     return step.evidence(Origin.DIFFERENCE)
 
@@ -183,6 +183,8 @@ def _padding(minuend: Value) -> float:
 
 def _can_cancel(a: Value, b: Value, bounds: Interval) -> bool:
     data = [side for side in (a, b) if side.source is Source.DATA]
+    if a.made_by("size") and b.made_by("size"):
+        return True
     if not data and (a.made_by("literal") or b.made_by("literal")):  # the ends of its range are elements
         return 0 in (bounds.lo, bounds.hi) and (a.range.constant, b.range.constant) != (None, None)
     if len(data) != 1:

@@ -88,7 +88,7 @@ OTHERS: dict[str, Transfer] = {
     "zeros": lambda step: _made(step, exactly(0)),
     "ones": lambda step: _made(step, exactly(1)),
     "eye": lambda step: _made(step, UNIT, step.evidence(Origin.EYE)),
-    "empty": lambda step: _made(step, ANY),
+    "empty": lambda step: _made(step, ANY)._replace(source=Source.SETTING),  # something else fills it
     "full": full,
     "arange": arange,
     "linspace": linspace,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Chance, Evidence, Origin, Texture
-from fastnan_lint.analysis.values.value import Kind, Step
+from fastnan_lint.analysis.values.value import Kind, Step, Value
 from fastnan_lint.findings import Confidence
 
 LOW, MEDIUM, HIGH = Confidence
@@ -40,7 +40,7 @@ def confidence_in(evidence: Evidence | None, step: Step, *, in_gradient: bool = 
         return LOW
     if origin is Origin.WHOLE and not _matters_as_a_whole(step):
         return LOW
-    if stage is Stage.SCRIPT and (origin is Origin.WHOLE or _is_plain_case(step, origin)):
+    if stage is Stage.SCRIPT and _is_plain_case(step, origin):
         return MEDIUM
     is_numpy = step.result.kind is Kind.ARRAY
     if is_numpy and stage is Stage.HELPER and origin.chance is Chance.SOMETIMES:  # mostly prepares data
@@ -48,6 +48,8 @@ def confidence_in(evidence: Evidence | None, step: Step, *, in_gradient: bool = 
     confidence = _BY_STAGE[stage][origin.chance - 1]
     # A loss drives a probability to its ends where it takes the log, and seldom elsewhere.
     is_probability = origin in (Origin.SOFTMAX, Origin.SIGMOID) and not step.name.startswith("log")
+    if is_probability and origin is Origin.SIGMOID and not any(x.made_by("sub") for x in step.args):
+        return LOW  # it is 1 from 17 on, but 0 only below -104
     return min(confidence, MEDIUM) if in_gradient or is_probability else confidence
 
 
@@ -63,16 +65,27 @@ def _is_plain_case(step: Step, origin: Origin) -> bool:
     """Tell a division by a mask's sum, or by each sample's own norm or spread."""
     if step.name != "div":
         return origin in _PLAIN_EDGES or (origin is Origin.BLANK and step.name.startswith("log"))
-    return origin is Origin.LABELS or (origin is Origin.BLANK and relations.share_data(*step.args[:2]))
+    return origin is Origin.LABELS or (
+        origin in (Origin.BLANK, Origin.WHOLE) and relations.share_data(*step.args[:2])
+    )
 
 
 def _matters_as_a_whole(step: Step) -> bool:
     """A whole tensor may be one sample or one batch, and then it can be blank. A dataset cannot."""
-    is_spread = step.name == "div" and step.args[1].made_by("std") is not None
-    if step.context.activity.stage is Stage.TRAINING:
-        return is_spread or step.library == "torch"
-    if step.name != "div" or any(
-        x.made_by("std", "var", "mean") for x in relations.ancestry(step.args[1], ("sqrt",))
-    ):
-        return False
-    return step.library == "torch" and relations.share_data(*step.args[:2])
+    stage = step.context.activity.stage
+    if step.name != "div":
+        return stage is Stage.TRAINING and step.library == "torch"
+    numerator, denominator = step.args[:2]
+    if any(x.made_by("std", "var", "mean") for x in relations.ancestry(denominator, through=("sqrt",))):
+        return stage is Stage.TRAINING and not numerator.made_by("sum", "mean")
+    if numerator.made_by("sum", "mean", "matmul", "norm"):  # it is not the tensor itself that is scaled
+        return _is_weighted_mean(numerator, denominator)
+    is_peak = stage is Stage.HELPER and denominator.made_by("amax") is not None
+    return (step.library == "torch" or is_peak) and relations.share_data(numerator, denominator)
+
+
+def _is_weighted_mean(numerator: Value, denominator: Value) -> bool:
+    """In `(x * w).sum() / w.sum()`, `w` is mostly a mask, whatever its name."""
+    total, weights = numerator.made_by("sum"), denominator.made_by("sum")
+    product = total and total.args[0].made_by("mul")
+    return bool(product and weights and any(factor.key == weights.args[0].key for factor in product.args))

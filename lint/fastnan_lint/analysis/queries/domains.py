@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import libcst as cst
@@ -9,8 +10,10 @@ import libcst as cst
 from fastnan_lint.analysis.operations.elementwise import log1p_argument
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import confidence_in
+from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture
 from fastnan_lint.analysis.values.interval import ANY
+from fastnan_lint.analysis.values.names import dotted_text
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 from fastnan_lint.findings import Confidence
 
@@ -20,6 +23,7 @@ ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 INVERSE_TRIG = frozenset({"acos", "asin", "atanh", "acosh"})
 AT_ORIGIN = frozenset({"hypot", "atan2"})  # their gradient fails where both arguments are 0
 PARTIAL = LOGS | DIVISIONS | ROOTS | INVERSE_TRIG | AT_ORIGIN
+_ENDS = re.compile("max.* - .*min|bound.* - .*bound")
 _AFFINE = ("add", "sub", "mul", "div", "neg")
 _RESULTS = {
     "div": "a quotient",
@@ -115,7 +119,9 @@ def at_zero(step: Step, x: Value, position: int = 0) -> Breach | None:
         if x.step and x.is_array and x.range.constant == 0
         else None
     )
-    is_named = x.texture is Texture.LABELS and x.source is Source.DATA and x.step is None
+    is_named = (
+        step.name not in LOGS and x.texture is Texture.LABELS and x.source is Source.DATA and x.step is None
+    )
     named = step.evidence(Origin.LABELS, "labels or counts, by their name") if is_named else None
     return _graded(x, position, "0", x.zero or untouched or named)
 
@@ -161,25 +167,26 @@ def _of_quotient(step: Step) -> Breach | None:
     shown = breach.evidence and breach.evidence.origin
     if shown in (Origin.SIGN, Origin.SATURATION) and denominator.range.lo < 0:
         return breach._replace(doubtful=True)  # it passes through 0, and seldom stops there
-    if shown not in (None, Origin.COINCIDENCE, Origin.DIFFERENCE) or denominator.source is not Source.DATA:
+    if (
+        shown not in (None, Origin.COINCIDENCE, Origin.DIFFERENCE, Origin.WHOLE)
+        or denominator.source is not Source.DATA
+    ):
         return breach
     total, product = denominator.made_by("add"), numerator.made_by("mul")
     factors = {value.key for value in (numerator, *(product.args if product else ()))}
     if total is not None and any(term.key in factors for term in total.args):
+        is_ratio_of_counts = (
+            step.context.activity.stage in (Stage.METRIC, Stage.TRAINING) and not denominator.texture
+        )
         return _graded(
             denominator,
             1,
             "0",
-            total.evidence(Origin.DENSE if denominator.texture is Texture.DENSE else Origin.SHARE, "a sum"),
+            total.evidence(
+                Origin.SHARE if is_ratio_of_counts or shown is Origin.WHOLE else Origin.COINCIDENCE, "a sum"
+            ),
         )
-    span, offset = denominator.made_by("sub"), numerator.made_by("sub")
-    if (
-        span
-        and offset
-        and span.args[1].key == offset.args[1].key
-        and span.args[0].source is span.args[1].source is Source.DATA
-        and not denominator.texture
-    ):
+    if (span := denominator.made_by("sub")) and denominator.texture is Texture.PLAIN and _spans_data(span):
         return _graded(denominator, 1, "0", span.evidence(Origin.BLANK, "a range"))
     if denominator.is_array and denominator.part_of == (numerator.part_of or numerator.key):
         return _graded(
@@ -194,10 +201,18 @@ def _of_quotient(step: Step) -> Breach | None:
     return breach
 
 
+def _spans_data(span: Step) -> bool:
+    """Tell `x_max - x_min` and `bounds[1] - bounds[0]`, whose ends meet for a constant column."""
+    nodes = (node.value if isinstance(node, cst.Subscript) else node for node in span.operand_nodes)
+    names = " - ".join(dotted_text(node) or "" for node in nodes)
+    return all(end.source is Source.DATA for end in span.args) and _ENDS.search(names) is not None
+
+
 def _divides_a_vector(step: Step) -> bool:
     """Tell `p[..., :2] / p[..., 2:]`, a projection by a depth, from a ratio of two components."""
     node = step.operand_nodes[0] if step.operand_nodes else None
-    return not isinstance(node, cst.Subscript) or isinstance(node.slice[-1].slice, cst.Slice)
+    is_vector = not isinstance(node, cst.Subscript) or isinstance(node.slice[-1].slice, cst.Slice)
+    return is_vector and step.library == "torch"
 
 
 def _moved_pole(denominator: Value) -> Breach | None:
@@ -297,7 +312,9 @@ def _maker_of(x: Value) -> Evidence | None:
             step.name not in _AFFINE or all(arg.source is Source.DATA for arg in step.args)
         ):
             origin = Origin.EDGE if step.name == "clamp" else Origin.ROUNDING
-            if step.name == "literal" or value.source is not Source.DATA:
+            if step.name == "join":
+                origin = Origin.COINCIDENCE
+            elif step.name == "literal" or value.source is not Source.DATA:
                 origin = Origin.WRITTEN if step.name == "literal" else Origin.CONSTANT
             return step.evidence(
                 origin, _RESULTS.get(step.name) or (value.zero.cause if value.zero else step.name)

@@ -107,5 +107,7 @@ def _has_exp(value: Value, depth: int = 4) -> bool:
     step = value.step
     if step is None or step.name == "exp":
         return step is not None
-    terms = step.args[:1] if step.name == "sub" else step.args[:4]  # `1 - exp(-x)` is no weight of a softmax
+    if step.name in ("add", "sub") and any(term.range.constant == 1 for term in step.args):
+        return False  # `1 + exp(x)` and `1 - exp(x)` are no weights of a softmax
+    terms = step.args[:4]
     return bool(depth) and step.name in _CARRYING and any(_has_exp(term, depth - 1) for term in terms)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from itertools import islice
 
 from fastnan_lint.analysis.operations.spellings import words
-from fastnan_lint.analysis.values.evidence import Evidence
+from fastnan_lint.analysis.values.evidence import Evidence, Origin
 from fastnan_lint.analysis.values.narrowing import OPPOSITE
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
@@ -46,7 +46,10 @@ def share_data(a: Value, b: Value) -> bool:
 
 def tests_operand(mask: Value, operand: Value) -> bool:
     """Tell whether `mask` compares `operand`, something that it was made from, or its magnitude."""
-    sources = {value.key for value in ancestry(operand) if value.source is not Source.FIXED}
+    # A test of `cos` is about something else than the edge of `1 - cos ** 2`.
+    is_cancellation = operand.made_by("sub") and operand.zero and operand.zero.origin is Origin.ROUNDING
+    made_from = [operand] if is_cancellation else ancestry(operand)
+    sources = {value.key for value in made_from if value.source is not Source.FIXED}
     for part in ancestry(mask, through=("and", "or", "not")):
         test = part.made_by(*OPPOSITE)
         for side in test.args[:2] if test else ():
