@@ -1,14 +1,17 @@
 """One pass over a file's bytes: parse, analyse, and keep the hazards that the user wants to hear of."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from fastnan_lint.checking import dispatch
 from fastnan_lint.checking.checked_cells import CheckedCells
 from fastnan_lint.checking.selection import Selection
 from fastnan_lint.checking.suppression_faults import unknown_codes, unused_ignores
+from fastnan_lint.checking.trimming import idle_definitions
 from fastnan_lint.findings import Finding, InFile, Place, Problem, Replacement, SourceError
 from fastnan_lint.sources.document import CellNumber, Document
+from fastnan_lint.sources.edits import MaskedText
 from fastnan_lint.sources.files import may_be_notebook
 from fastnan_lint.sources.limits import check_nesting
 from fastnan_lint.sources.lines import Lines
@@ -25,6 +28,14 @@ def _read_document(name: str, data: bytes) -> Document:
 
         return Notebook(data)
     return Script(data)
+
+
+def _parsed(number: CellNumber, source: MaskedText) -> ParsedCell:
+    """A notebook's cell is kept whole, because a later one may use any of it."""
+    if number is None and (idle := idle_definitions(source.text)):
+        with suppress(SourceError):  # the whole text gives the error its right place
+            return ParsedCell(number, source, idle)
+    return ParsedCell(number, source)
 
 
 class CheckedFile:
@@ -63,7 +74,7 @@ class CheckedFile:
             try:
                 check_nesting(source.text)
                 if needs_trees:
-                    yield (cell := ParsedCell(number, source))
+                    yield (cell := _parsed(number, source))
                     suppressions = cell.suppressions
                 else:
                     check_syntax(source.text)

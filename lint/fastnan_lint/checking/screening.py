@@ -14,8 +14,10 @@ _PROSE = re.compile(
 )
 _NAMING = re.compile(r"\W*(nan|inf|infinity|float16|half|.*HalfTensor)\W*", re.IGNORECASE)
 _OPERATORS = {
-    "div": r'/(?<!//)(?!/|\s*"")',  # and no path
-    "pow": r"\*\*(?<![(,{]\*\*)(?<!, \*\*)(?!\s*\d+(?![\w.])|kwargs\b)",  # unless by a whole number
+    # Not by a plain number other than 0, and no path.
+    "div": r'/(?<!//)(?!/|=?\s*(?:""|(?:[1-9]\d*\.?|0?\.0*[1-9])\d*(?![\w.])))',
+    # Not by a whole number, and not the unpacking of keywords.
+    "pow": r"\*\*(?<![(,{]\*\*)(?<!, \*\*)(?<!    \*\*(?=\w))(?!\s*\d+(?![\w.])|kwargs\b)",
     **dict.fromkeys(["add", "sub", "neg", "mul", "matmul"], r"[-+*@]"),
     **dict.fromkeys(["floor_divide", "remainder"], r"//|%"),
     **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"], r"[=!]=|[<>&|~]"),
@@ -27,21 +29,31 @@ _SIGNS = [
     re.compile(pattern)
     for pattern in (
         *sorted({_OPERATORS[name] for name in _WATCHED if name in _OPERATORS}),
-        *(rule.needs for rule in RULES.values() if rule.needs is not None),
+        *sorted({rule.needs for rule in RULES.values() if rule.needs is not None}),
     )
 ]
-_WORD = re.compile(r"\w+")
+_WORD = re.compile(r"\w++(?!=[^=])")  # and no keyword argument
 # An imported function can fail on what these make, though the file itself holds nothing that can.
 _PASSED_ON = {"softmax", "sigmoid", "relu", "sum", "norm", "std", "cosine_similarity"}
-_RISKY_WORDS = frozenset(word for name in _WATCHED | _PASSED_ON for word in words_for(name))
+_RISKY_WORDS = frozenset(
+    word + suffix for word in _PASSED_ON.union(*map(words_for, _WATCHED)) for suffix in ("", "_")
+)
 
 
 def may_hold_finding(text: str) -> bool:
     """Tell cheaply whether `text` needs analysing. False is a promise that it has no finding."""
-    code = _PROSE.sub(_without_prose, text)
-    if any(sign.search(code) for sign in _SIGNS):
+    return has_a_sign(code_of(text))
+
+
+def code_of(text: str) -> str:
+    return _PROSE.sub(_without_prose, text)
+
+
+def has_a_sign(code: str) -> bool:
+    if not _RISKY_WORDS.isdisjoint(_WORD.findall(code)):
         return True
-    return any(word.removesuffix("_") in _RISKY_WORDS for word in set(_WORD.findall(code)))
+    lowered = code.lower()
+    return any(sign.search(lowered) for sign in _SIGNS)
 
 
 def _without_prose(match: re.Match[str]) -> str:

@@ -25,7 +25,7 @@ from fastnan_lint.rules.rule import Fault, rule
         result = hide(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([True, False]))
     """,
     generality=4,
-    needs=r"(?i)\b[np]?inf(ty|inity)?\b|\d[eE]\+?\d{3}",
+    needs=r"inf(ty|inity)?\b",
 )
 def inf_times_mask(step: Step) -> Fault | None:
     if step.result.kind is Kind.SCALAR or relations.is_patched(step):

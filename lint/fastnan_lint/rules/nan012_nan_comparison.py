@@ -80,7 +80,7 @@ def _value_library(site: Site, value: cst.BaseExpression, written_with: str) -> 
         result = is_broken(torch.tensor(float("nan")))
     """,
     fixers=[_to_isnan],
-    needs=r"(?i)\bnan\b",
+    needs=r"nan\b",
 )
 def nan_comparison(step: Step) -> Fault | None:
     if not any(operand.ref is NAN.ref for operand in step.args[:2]):

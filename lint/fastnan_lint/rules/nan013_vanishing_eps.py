@@ -34,7 +34,7 @@ _LEAST_FOR_ANY_DTYPE = 9e-13  # just under torch's own smallest default
         result = log_miss(torch.tensor([1.0], requires_grad=True))
     """,
     generality=1,
-    needs=r"\beps\b|Norm\w*\s*\(|(?i:half|float16)",
+    needs=r"half|float16|(?:eps[\w: ]*=|norm\w*\s*\([^()]*,)\s*0(?:\.0*)?(?![\w.])",
 )
 def vanishing_eps(step: Step) -> Fault | None:
     if step.name in _ADAPTIVE:

@@ -6,6 +6,9 @@ from fastnan_lint.analysis.values.precision import FLOAT16_MAX
 from fastnan_lint.analysis.values.value import Kind, Step
 from fastnan_lint.rules.rule import Fault, rule
 
+_FILL = r"(?:masked_fill|where|\] *= *-)"
+_LARGE_NUMBER = r"(?:finfo|\d(?:\d{4}|e\+?\d|_\d{3}|\s*\*\*))"
+
 
 @rule(
     {"add", "sub", "mul", "masked_fill", "where", "half", "pow", "sum", "exp", "matmul", "norm"},
@@ -28,12 +31,14 @@ from fastnan_lint.rules.rule import Fault, rule
         result = additive_mask(torch.tensor([True, False]))
     """,
     generality=8,
-    needs=r"(?i:half|float16)|finfo|\d(?:\d{4}|[eE]\+?\d|_\d{3}|\s*\*\*)",
+    needs=rf"(?s)half|float16|\A(?=.*?{_FILL}).*?{_LARGE_NUMBER}",
     strict_when_named=True,
 )
 def float16_overflow(step: Step) -> Fault | None:
     fills = step.name in ("masked_fill", "where")
-    dtypes = {operand.dtype for operand in step.args if operand.kind is not Kind.SCALAR} - {"bool"}
+    mask = {"where": 0, "masked_fill": 1}.get(step.name)
+    numbers = [operand for position, operand in enumerate(step.args) if position != mask]
+    dtypes = {operand.dtype for operand in numbers if operand.kind is not Kind.SCALAR} - {"bool"}
     in_half = step.name == "half" or dtypes == {"float16"}
     if in_half or (fills and dtypes == {None} and step.library == "torch"):
         for operand in step.args:

@@ -27,7 +27,7 @@ from fastnan_lint.rules.rule import Fault, rule
         result = attend(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([False, False]))
     """,
     generality=8,
-    needs=r"(?i)\b[np]?inf(ty|inity)?\b",
+    needs=r"inf(ty|inity)?\b",
     strict_only=True,
 )
 def masked_softmax(step: Step) -> Fault | None:

@@ -44,7 +44,7 @@ def distribution_edge(step: Step) -> Fault | None:
     for position, keyword in _POSITIVE[step.name] if step.library == "torch" else ():
         x = step.arg(position, keyword)
         breach = x and likeliest(step, below_zero(step, x), at_zero(step, x))
-        if breach and breach.evidence:  # most parameters come from a caller that knows their range
+        if breach:
             fault = fault_from(
                 breach._replace(position=position),
                 step,

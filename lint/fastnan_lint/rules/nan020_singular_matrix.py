@@ -4,16 +4,17 @@ from fastnan_lint.analysis.values.evidence import Evidence, Origin
 from fastnan_lint.analysis.values.value import Source, Step, Value
 from fastnan_lint.rules.rule import Fault, rule
 
+_MOSTLY_SAFE = ("inv", "inverse", "MultivariateNormal")
 _DECOMPOSITIONS = ("svd", "eig", "eigh", "symeig")
 
 
 @rule(
-    {"logdet", "slogdet", "cholesky", "cov", *_DECOMPOSITIONS},
-    summary="logdet or Cholesky of a matrix that can be singular",
+    {"logdet", "slogdet", "cholesky", "cov", "inv", "inverse", "MultivariateNormal", *_DECOMPOSITIONS},
+    summary="logdet, Cholesky or inverse of a matrix that can be singular",
     explanation="""
         A product such as z.T @ z, and a covariance, are singular when there are fewer rows than columns or
         two columns agree. Rounding then takes the determinant to 0 or below: logdet gives -inf or NaN, and a
-        Cholesky factorisation fails. A matrix of unknown making is of low confidence, and so is an SVD or
+        Cholesky factorisation or an inverse fails. A matrix of unknown making is of low confidence, and so is an SVD or
         an eigendecomposition, whose gradient is NaN where two of its values agree.
     """,
     bad="""
@@ -30,14 +31,10 @@ _DECOMPOSITIONS = ("svd", "eig", "eigh", "symeig")
     """,
 )
 def singular_matrix(step: Step) -> Fault | None:
-    if (
-        step.name == "cov"
-        or not step.args
-        or step.args[0].source is not Source.DATA
-        or relations.is_patched(step)
-    ):
+    position = 1 if step.name == "MultivariateNormal" else 0
+    matrix = step.arg(position, "covariance_matrix")
+    if step.name == "cov" or matrix is None or matrix.source is not Source.DATA or relations.is_patched(step):
         return None
-    matrix = step.args[0]
     if step.name in _DECOMPOSITIONS:
         what = f"{step.name} of {{operand}} has a NaN gradient where two of its values agree"
         return (
@@ -48,10 +45,12 @@ def singular_matrix(step: Step) -> Fault | None:
     if any(value.made_by("add") for value in relations.ancestry(matrix, through=("mul", "div", "join"))):
         return None  # trusted to be a jitter
     evidence = _as_product(matrix)
+    if evidence is None and step.name in _MOSTLY_SAFE:
+        return None
     what = (
         f"{step.name} of {{operand}}, which {'can be' if evidence else 'nothing keeps from being'} singular"
     )
-    return Fault(what, evidence, "add a small multiple of the identity", confidence_in(evidence, step))
+    return Fault(what, evidence, "add a small multiple of the identity", confidence_in(evidence, step), position)
 
 
 def _as_product(matrix: Value) -> Evidence | None:

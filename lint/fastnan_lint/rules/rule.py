@@ -58,7 +58,7 @@ def rule(
     good: str,
     fixers: Sequence[Fixer] = (),  # the first that has something to offer wins
     generality: int = 0,  # one fault gives one finding, from the least general rule that reports it
-    needs: str | None = None,  # a pattern that the code must match; by default, a spelling of `operations`
+    needs: str | None = None,  # a pattern for the code in lower case; by default, a spelling of `operations`
     strict_only: bool = False,  # all its findings are of low confidence
     strict_when_named: bool = False,  # selecting it by its full code reports those of low confidence too
 ) -> Callable[[Check], Rule]:

@@ -1,13 +1,14 @@
 """A parsed script or cell, with the way from its nodes to the text that the user wrote."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 
 import libcst as cst
 
 from fastnan_lint.findings import Place
 from fastnan_lint.sources.document import CellNumber
-from fastnan_lint.sources.edits import MaskedText
+from fastnan_lint.sources.edits import Edit, MaskedText
 from fastnan_lint.sources.lines import Lines
 from fastnan_lint.sources.parsing import parse
 from fastnan_lint.sources.positions import Positions, Span
@@ -15,10 +16,11 @@ from fastnan_lint.sources.suppression import Suppressions
 
 
 class ParsedCell:
-    def __init__(self, number: CellNumber, source: MaskedText) -> None:
+    def __init__(self, number: CellNumber, source: MaskedText, left_out: Iterable[Edit] = ()) -> None:
         self.number = number
         self.text = source.original
-        self.module, self._readable = parse(source.text)
+        self._trimmed = MaskedText(source.text, left_out)
+        self.module, self._readable = parse(self._trimmed.text)
         self.suppressions = Suppressions(source, is_script=number is None)
         self._source = source
         self._mentions: dict[str, bool] = {}
@@ -40,7 +42,7 @@ class ParsedCell:
     def span(self, node: cst.CSTNode, *, parentheses: bool = False) -> Span:
         """Return where `node` is in `text`, by default without the parentheses around it."""
         start, end = self._positions.span(node, parentheses=parentheses)
-        for layer in (self._readable, self._source):
+        for layer in (self._readable, self._trimmed, self._source):
             start, end = layer.original_offset(start), layer.original_end(end)
         return Span(start, max(start, end))
 

@@ -48,11 +48,18 @@ h = nn.Linear(2, 2)(x); h / h.std(1)
 h = torch.randn(4, 2) + x; h / h.norm(dim=1)
 v = torch.stack([x, y, torch.ones_like(x)], -1); v / v.norm(dim=-1)
 x / (x - y)
+h = torch.normal(0, 1, (2, 3)); h / h.norm(dim=1)
+h = F.pad(x, (0, 1), value=1.0); h / h.norm(dim=1)
+xs = torch.cat([b for b in net.loader]); xs / xs.std(0)
 counts = torch.bincount(target); 1 / counts[target]
 print(x / x.norm(dim=1))
 w = torch.ones(2, requires_grad=True); x / w
 """,
     "none": """
+(x - y).pow(2).sum(-1).sqrt().topk(3).indices
+n = x.sum(1)
+|assert 0 not in n
+|x / n
 d = (x - y).pow(2).sum(-1).sqrt()
 |x[d < 1]
 d = (x - y).pow(2).sum(-1).sqrt()
@@ -89,6 +96,7 @@ def test_how_the_zero_comes_about(level, body):
         ("def main(x, y):\n  for _ in range(9):", "low", "low"),
         ("def main(x, y):\n  for _ in range(9):\n    x.backward()", "high", "medium"),
         ("def accuracy(x, y):", "medium", "low"),
+        ("def heat(x, y):\n    plt.imshow(x)", "low", "low"),
         ("def plot_curves(x, y):", "low", "low"),
         ("class A:\n  def __init__(self, x, y):", "low", "none"),
     ],

@@ -17,6 +17,12 @@ NO_EPS, EPS = 0.0, 1e-6
 def floor(p):
     return p.clamp(min=EPS)
 
+def floor_rows(p):
+    rows = p.flatten(1)
+    rows = floor(rows)
+    rows = rows.view_as(p)
+    return rows
+
 def positive_part(x):
     return F.relu(x)
 
@@ -48,6 +54,7 @@ def found(*arguments):
     ("body", "code"),
     [
         ("torch.log(floor(x))", None),
+        ("torch.log(floor_rows(x))", None),
         ("surprise(floor(x))", None),
         ("surprise(x)", None),  # the helper's own file answers for an unknown operand
         ("x / (x.norm(dim=1) + EPS)", None),

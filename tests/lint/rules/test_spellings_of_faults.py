@@ -317,6 +317,7 @@ y.half(); torch.optim.AdamW(y.parameters(), eps=1e-8)
 """,
     Code.FLOAT16_OVERFLOW: """
 logits.half() - 1e5
+x.half().masked_fill(y, -1e9)
 x.half().pow(2).sum()
 h = x.to(torch.float16); h * h
 x.half().sum()
@@ -337,12 +338,15 @@ torch.distributions.Dirichlet(y).log_prob(x.softmax(-1))
 F.kl_div(x, y.log_softmax(-1))
 F.kl_div(input=x, target=F.log_softmax(y, 1), log_target=False)
 nn.KLDivLoss(reduction="sum")(x, y.log_softmax(-1))
+F.kl_div(x, torch.log(p + eps))
 F.kl_div(x, nn.Linear(2, 2)(y))
 """,
     Code.SINGULAR_MATRIX: """
 torch.logdet(x.T @ x)
 (x @ x.t() / len(x)).slogdet()
 torch.linalg.cholesky(torch.cov(x))
+torch.linalg.inv(x.T @ x)
+torch.distributions.MultivariateNormal(y, x.T @ x)
 """,
     Code.ANOMALY_MODE: """
 torch.autograd.set_detect_anomaly(True)

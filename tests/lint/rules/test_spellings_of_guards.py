@@ -273,7 +273,7 @@ kept = x[mask]
 nn.LayerNorm(8, eps=1e-5)
 F.kl_div(x, y.softmax(-1)), F.kl_div(x, y.log_softmax(-1), log_target=True)
 nn.KLDivLoss(log_target=True)(x, y.log_softmax(-1))
-torch.distributions.Normal(x, F.softplus(y) + eps), torch.distributions.Normal(x, y)
+torch.distributions.Normal(x, F.softplus(y) + eps)
 torch.logdet(x.T @ x + eps * torch.eye(3))
 torch.optim.Adam(y.half().parameters(), eps=1e-4), torch.optim.SGD(y.half().parameters())
 torch.sigmoid(x) ** torch.arange(4, dtype=torch.float)

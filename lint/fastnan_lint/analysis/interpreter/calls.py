@@ -55,6 +55,7 @@ _COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "s
 _MODULE_CASTS = frozenset({"to", "cuda", "cpu", "half", "float", "bfloat16", "double", "eval", "train"})
 # Graph libraries sum by index with these, and leave 0 where no index points.
 _SUMS_BY_INDEX = frozenset({"degree", "scatter_add", "scatter_sum", "segment_sum"})
+_DRAWS = spellings.words("sample rsample normal multivariate_normal laplace standard_t dirichlet exponential")
 _REDUCING = REDUCTIONS - {"size"}
 _ON_TENSORS = UNARY | _REDUCING | {"softmax"}  # torch refuses a number as their operand
 _KIND_OF: dict[Library | None, Kind] = {"torch": Kind.TENSOR, "numpy": Kind.ARRAY}
@@ -184,7 +185,8 @@ def _opaque(run: Interpreter, dotted: str, step: Step, *, is_network: bool = Fal
     named = None if conventions.is_initial(name) else conventions.by_name(name)
     if named is not None and named.kind is not Kind.OTHER:
         return run.unknown(named)
-    return run.unknown(UNKNOWN._replace(texture=Texture.DENSE) if is_network and step.args else UNKNOWN)
+    is_dense = (is_network and step.args) or name in _DRAWS
+    return run.unknown(UNKNOWN._replace(texture=Texture.DENSE) if is_dense else UNKNOWN)
 
 
 def _of_library(result: Value, step: Step) -> Value:

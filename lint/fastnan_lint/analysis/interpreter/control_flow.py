@@ -94,7 +94,9 @@ def _loop(run: Interpreter, node: cst.For | cst.While) -> bool:
         if isinstance(node, cst.While):
             state.learn(facts_if(run.evaluate(node.test), True, state))
         elif iterable is not None:
-            assign(run, node.target, any_element(run, iterable))
+            element = any_element(run, iterable)
+            is_batch = element.texture is Texture.STEADY  # of a dataset, and that can be blank
+            assign(run, node.target, element._replace(texture=Texture.PLAIN) if is_batch else element)
         run.execute(node.body)
         return True
 

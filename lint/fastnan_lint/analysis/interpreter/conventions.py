@@ -53,7 +53,7 @@ _BY_NAME = [
         (r"(^|_)(lengths|lens|grads?)(_|$)", _UNTRAINED),
         (
             r"(^|_)(alphas?|betas?|sigmas?|abar|snr|cumprod|t|timesteps?|kernel|freqs?|edges|bins|priors?)(_|$)"
-            r"|class_weights?|dataset|(^|_)train(_|$)",
+            r"|class_weights?|dataset|loader|(^|_)train(_|$)",
             _STEADY,
         ),
     ]

@@ -138,7 +138,10 @@ def _comparison(run: Interpreter, node: cst.Comparison) -> Value:
 def _membership(
     run: Interpreter, left: Value, right: Value, operator: cst.CSTNode, node: cst.CSTNode
 ) -> Value:
-    """`x in (inf, nan)` compares with each member."""
+    """`x in (inf, nan)` compares with each member, and `0 in x` with each element."""
+    if left.range.constant == 0 and right.is_array:
+        found = apply(run, Step("any", node, run.context, [apply(run, Step("eq", node, run.context, (right, left)))]))
+        return found if isinstance(operator, cst.In) else apply(run, Step("not", node, run.context, [found]))
     members = right.ref.values if isinstance(right.ref, Items) else ()
     if left.ref is NAN.ref or any(value.ref is NAN.ref for value in members):
         apply(run, Step("eq" if isinstance(operator, cst.In) else "ne", node, run.context, (UNKNOWN, NAN)))

@@ -27,6 +27,7 @@ from fastnan_lint.analysis.values.value import (
 )
 
 ALLOWANCE = 400  # expressions that following one call may evaluate; it keeps the whole run linear
+_MOST_STATEMENTS = 30  # a longer function would use up the allowance anyway
 _DEEPEST_CALL = 4
 _SCRIPT_NAME = re.compile(r"train|main|init|test|demo|build", re.IGNORECASE)
 _TELLING_FOLDERS = ("loss", "losses", "metrics")
@@ -153,6 +154,7 @@ def follow(run: Interpreter, function: Function, args: Sequence[Value], call: St
         or function in calls
         or function is current.function
         or len(calls) >= _DEEPEST_CALL
+        or function.statements > _MOST_STATEMENTS
     ):
         return None
     positional = [*function.node.params.posonly_params, *function.node.params.params]

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from fastnan_lint.analysis.interpreter.machine import Frame, Interpreter, Survey
+from fastnan_lint.analysis.operations.spellings import words, words_for
 from fastnan_lint.analysis.values.activity import Activity, Stage
 from fastnan_lint.analysis.values.evidence import ELSEWHERE
 from fastnan_lint.analysis.values.objects import InProject, holding
 from fastnan_lint.analysis.values.scope import Scope
 from fastnan_lint.analysis.values.value import NONE, Source, Value
 from fastnan_lint.sources.outline import Outline
+
+# A function that uses none of these can neither guard a value, nor give evidence of a zero, nor fail.
+_TELLING = frozenset(
+    word
+    for name in words(
+        "clamp maximum amax where masked_fill abs relu softmax log_softmax sigmoid softplus tanh sum mean "
+        "norm std var cdist normalize cosine_similarity bincount index_add count_nonzero log log2 log10 "
+        "log1p sqrt rsqrt pow exp div acos asin atanh nan_to_num isnan eps epsilon linspace"
+    )
+    for word in words_for(name)
+) | {"/", "e-", "> 0", "<= 0"}
 
 
 def find_module(run: Interpreter, module: str) -> Outline | None:
@@ -51,7 +63,7 @@ def _from_stars(run: Interpreter, outline: Outline, name: str) -> Value | None:
 
 
 def _defined(run: Interpreter, outline: Outline, name: str) -> Value | None:
-    statement = outline.definition(name) if name in outline else None
+    statement = outline.definition(name, _TELLING) if name in outline else None
     if statement is None:
         return None
     scope = run.imported_scopes.setdefault(outline, Scope(home=outline.home, outline=outline))

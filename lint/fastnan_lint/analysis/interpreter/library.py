@@ -200,6 +200,7 @@ def _ranked(run: Interpreter, step: Step) -> Value:
     values = numbers_in(run, step.args[0], step)
     if step.library != "torch" or "largest" in step.keywords:
         return _pick(run, step)
+    detached(values)  # if only the indices are used, no gradient comes back
     return holding(Items([values, run.unknown(Value(Kind.TENSOR, NON_NEGATIVE, dtype="int"))]))
 
 
@@ -288,7 +289,7 @@ _SPECIAL: dict[str, Handler] = {
     "dim": lambda run, step: run.unknown(conventions.SIZE),
     "size": _size,
     "where": _where,
-    "topk": _ranked,
+    **dict.fromkeys(["topk", "sort"], _ranked),
     "unique": _unique,
     "square": _square,
     "histogram": _histogram,

@@ -95,7 +95,7 @@ class Interpreter:
     @property
     def context(self) -> Context:
         frame = self.frame
-        return Context(
+        fields = (  # one is made for each step, so this goes round the named tuple's slow constructor
             frame.statement,
             frame.module_index,
             frame.scope,
@@ -105,6 +105,7 @@ class Interpreter:
             frame.conditional,
             frame.errors_expected,
         )
+        return tuple.__new__(Context, fields)
 
     def unknown(self, like: Value = UNKNOWN) -> Value:
         return self.state.fresh(

@@ -34,6 +34,8 @@ def _expression(run: Interpreter, node: cst.Expr) -> bool:
         return True
     name, activity = dotted_text(call.func) or "", frame.activity
     if _SHOWING.match(name):
+        if name.startswith("plt.") and activity.stage is Stage.HELPER:  # a function that draws
+            activity.stage = Stage.SETUP
         frame.activity = Activity(Stage.SETUP)
         run.evaluate(call)
         frame.activity = activity

@@ -144,7 +144,8 @@ def pad(step: Step) -> Value:
     repeats = mode is not None and mode.ref in ("reflect", "replicate", "circular", "edge", "wrap")
     bounds = x.range if repeats else hull(x.range, fill.range if fill else exactly(0))
     margin = x.margin if repeats or (fill and guard_size(fill)) else 0.0
-    return derive(step, bounds, zero=x.zero, negative=x.negative, infinite=x.infinite, margin=margin)
+    result = derive(step, bounds, zero=x.zero, negative=x.negative, infinite=x.infinite, margin=margin)
+    return result._replace(texture=Texture.DENSE) if fill and fill.range.constant else result  # it holds a 1
 
 
 def lerp(step: Step) -> Value:

@@ -88,7 +88,7 @@ RESHAPING = words(
 # These give some of the numbers, or the same ones in another order.
 PICKING = words(
     "interpolate gather index_select take take_along_dim take_along_axis select narrow diag diagonal flip "
-    "roll unfold unbind chunk split tensor_split sort kthvalue max_pool1d max_pool2d "
+    "roll unfold unbind chunk split tensor_split kthvalue max_pool1d max_pool2d "
     "max_pool3d"
 )
 JOINING = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack"})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import libcst as cst
 
@@ -35,7 +36,7 @@ class Layer(Callee):
     options: Mapping[str, Value] = field(default_factory=dict, compare=False)  # keywords of its function
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Function(Callee):
     node: cst.FunctionDef | cst.Lambda
     statement: cst.CSTNode  # the definition itself, or the statement around a lambda
@@ -50,6 +51,10 @@ class Function(Callee):
     @property
     def name(self) -> str:
         return self.node.name.value if isinstance(self.node, cst.FunctionDef) else ""
+
+    @cached_property
+    def statements(self) -> int:
+        return _statements_in(self.node.body)
 
     @property
     def is_private(self) -> bool:
@@ -93,6 +98,13 @@ class Instance:
 
 
 _MOST_ANCESTORS = 8
+
+
+def _statements_in(block: cst.CSTNode | None) -> int:
+    """Count those that run when no test passes."""
+    body = block.body if isinstance(block, cst.IndentedBlock) else ()
+    loops = (statement.body for statement in body if isinstance(statement, cst.For | cst.While | cst.With))
+    return len(body) + sum(map(_statements_in, loops))
 
 
 def holding(ref: object) -> Value:
