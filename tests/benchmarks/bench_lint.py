@@ -74,7 +74,7 @@ def whole_package(scratch):
             libcst.parse_module(file.read_bytes())
 
     ratios, seconds = paired_ratios(parse, lambda: lint(package), pairs=9)
-    print(f"torchvision ({lines} lines) over a bare parse ({seconds:.2f} s): {summary(ratios)}; target 1.4")
+    print(f"torchvision ({lines} lines) over a bare parse ({seconds:.2f} s): {summary(ratios)}; target 1.3")
 
 
 def one_file(scratch):

@@ -100,7 +100,9 @@ def _needed(units: list[_Unit]) -> set[int]:
     writers = {
         index for index, unit in enumerate(units) if has_parameters and _WRITES_IN_PLACE.search(unit.code)
     }
-    return _closure(_closure(risky, callers) | writers, helpers)
+    # An import in any function tells which library the file uses.
+    importers = {index for index in users.get("import", ()) if "torch" in units[index].words}
+    return _closure(_closure(risky, callers) | writers | importers, helpers)
 
 
 def _closure(start: set[int], neighbours: Callable[[int], Iterator[int]]) -> set[int]:

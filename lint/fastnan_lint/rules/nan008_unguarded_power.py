@@ -1,5 +1,9 @@
-from fastnan_lint.analysis.queries.domains import exponent_of, unhandled_breach
-from fastnan_lint.analysis.values.value import Step
+from fastnan_lint.analysis.queries import relations
+from fastnan_lint.analysis.queries.confidence import MEDIUM
+from fastnan_lint.analysis.queries.domains import Breach, exponent_of, unhandled_breach
+from fastnan_lint.analysis.values.activity import Stage
+from fastnan_lint.analysis.values.evidence import Texture
+from fastnan_lint.analysis.values.value import Source, Step
 from fastnan_lint.rules.fixing import cures
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
@@ -10,7 +14,7 @@ from fastnan_lint.rules.rule import Fault, fault_from, rule
     explanation="""
         A negative base with a fractional exponent is NaN, and 0 with a negative exponent is inf. For an
         exponent between 0 and 1 the value at 0 is fine but the slope is infinite, as in a focal loss with a
-        gamma below 1.
+        gamma below 1. Such a power of an unknown tensor is reported by default if a gradient flows.
     """,
     bad="""
         def focal_weight(logits, gamma=0.25):
@@ -33,4 +37,15 @@ def unguarded_power(step: Step) -> Fault | None:
     if breach is None:
         return None
     action = "power of" if exponent is None else f"power {exponent:.3g} of"
-    return fault_from(breach, step, action, "clamp the base to a small positive minimum")
+    fault = fault_from(breach, step, action, "clamp the base to a small positive minimum")
+    return fault._replace(confidence=MEDIUM) if _is_bare_base(breach, step) else fault
+
+
+def _is_bare_base(breach: Breach, step: Step) -> bool:
+    """Tell a fractional power of an unknown tensor. If that is never negative, its slope still fails at 0."""
+    base, exponent = step.args[:2]
+    if breach.evidence or breach.doubtful or step.library != "torch" or not relations.gradient_flows(step):
+        return False
+    is_fraction = exponent.is_array or 0 < exponent.range.lo <= exponent.range.hi < 1
+    is_data = base.grad and base.source is Source.DATA and base.texture is not Texture.STEADY
+    return is_fraction and is_data and step.context.activity.stage in (Stage.TRAINING, Stage.HELPER)

@@ -14,8 +14,8 @@ _DECOMPOSITIONS = ("svd", "eig", "eigh", "symeig")
     explanation="""
         A product such as z.T @ z, and a covariance, are singular when there are fewer rows than columns or
         two columns agree. Rounding then takes the determinant to 0 or below: logdet gives -inf or NaN, and a
-        Cholesky factorisation or an inverse fails. A matrix of unknown making is of low confidence, and so is an SVD or
-        an eigendecomposition, whose gradient is NaN where two of its values agree.
+        Cholesky factorisation or an inverse fails. A matrix of unknown making is of low confidence, and so is
+        an SVD or an eigendecomposition, whose gradient is NaN where two of its values agree.
     """,
     bad="""
         def volume(z):
@@ -50,7 +50,9 @@ def singular_matrix(step: Step) -> Fault | None:
     what = (
         f"{step.name} of {{operand}}, which {'can be' if evidence else 'nothing keeps from being'} singular"
     )
-    return Fault(what, evidence, "add a small multiple of the identity", confidence_in(evidence, step), position)
+    return Fault(
+        what, evidence, "add a small multiple of the identity", confidence_in(evidence, step), position
+    )
 
 
 def _as_product(matrix: Value) -> Evidence | None:

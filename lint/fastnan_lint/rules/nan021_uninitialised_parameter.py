@@ -30,7 +30,7 @@ from fastnan_lint.rules.rule import Fault, rule
 
         result = Shift().offset
     """,
-    needs=r"(?s)\A(?=.*?parameter\s*\().*?(?:empty|tensor\s*\()",
+    needs=r"(?s)\A(?=.*?parameter\b).*?(?:empty|tensor[\s\\]*\()",
 )
 def uninitialised_parameter(step: Step) -> Fault | None:
     memory = step.args[0].made_by("empty") if step.args else None

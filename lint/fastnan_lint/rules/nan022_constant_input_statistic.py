@@ -26,7 +26,7 @@ from fastnan_lint.rules.rule import Fault, rule
     strict_only=True,
 )
 def constant_input_statistic(step: Step) -> Fault | None:
-    if not step.args or step.context.errors_expected or relations.is_patched(step):
+    if step.context.errors_expected or relations.is_patched(step):
         return None
     if step.args[0].is_array and step.args[0].source is Source.FIXED:
         return None

@@ -147,7 +147,9 @@ class Outline:
         words = set(_WORD.findall(code))
         if not telling.isdisjoint(word.removesuffix("_") for word in words):
             return True
-        called = (self._bodies[word] for word in words if depth and self._bodies.get(word, "").startswith("def"))
+        called = (
+            self._bodies[word] for word in words if depth and self._bodies.get(word, "").startswith("def")
+        )
         return any(self._uses(_DOCSTRING.sub("", body), telling, depth - 1) for body in called)
 
 

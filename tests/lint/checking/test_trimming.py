@@ -52,7 +52,11 @@ def test_only_idle_definitions_are_left_out():
 
 @pytest.mark.parametrize(
     "source",
-    [SOURCE, SOURCE.replace("\n", "\r\n"), *((FIXTURES / name).read_text() for name in ("risky.py", "safe.py"))],
+    [
+        SOURCE,
+        SOURCE.replace("\n", "\r\n"),
+        *((FIXTURES / name).read_text() for name in ("risky.py", "safe.py")),
+    ],
     ids=["mixed", "crlf", "risky", "safe"],
 )
 def test_findings_places_and_fixes_are_those_of_the_whole_file(source, monkeypatch):

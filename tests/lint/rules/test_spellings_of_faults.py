@@ -201,6 +201,7 @@ loss = x.square().mean(1).sqrt()
 |print(loss.mean().item())
 |return loss
 x.clamp(min=0).sqrt()
+x.posterior(y).variance.sqrt()
 F.relu(x).sqrt()
 x.abs() ** 0.5
 torch.sqrt(x[:, 0] ** 2 + x[:, 1] ** 2)
@@ -225,6 +226,7 @@ d = cfg.project(x); torch.sqrt(torch.sum(d * d, -1))
 """,
     Code.UNGUARDED_POWER: """
 x.abs() ** 0.3
+torch.pow(x, 1 / 2.2)
 (x.abs() - y) ** 1.5
 torch.pow(x.sum(1), -1)
 (x - y.mean()).pow(1.5)

@@ -144,12 +144,9 @@ def _array_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Valu
 
 def _undefined_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Value:
     name = node.attr.value
-    if name == "variance" and base.source is Source.DATA:  # of a distribution
-        return Value(
-            Kind.TENSOR,
-            grad=base.grad,
-            zero=run.evidence(Origin.ROUNDING, "a variance", node),
-        )
+    if name == "variance" and base.source is Source.DATA:  # a posterior's is a difference, which rounds
+        rounding = run.evidence(Origin.ROUNDING, "a variance", node)
+        return Value(Kind.TENSOR, grad=base.grad, zero=rounding, negative=rounding)
     if (isinstance(base.ref, Layer) or base.source is Source.DATA) and name in ("weight", "bias"):
         return Value(Kind.TENSOR, grad=True, texture=Texture.DENSE)
     named = conventions.by_name(name)

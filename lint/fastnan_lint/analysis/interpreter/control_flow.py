@@ -12,6 +12,7 @@ from fastnan_lint.analysis.interpreter.assignment import assign
 from fastnan_lint.analysis.interpreter.functions import NO_GRAD
 from fastnan_lint.analysis.interpreter.machine import Executors, Interpreter
 from fastnan_lint.analysis.values.activity import Activity, Stage
+from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.interval import Interval, widen
 from fastnan_lint.analysis.values.names import dotted_text
 from fastnan_lint.analysis.values.narrowing import facts_if, known_truth

@@ -140,7 +140,9 @@ def _membership(
 ) -> Value:
     """`x in (inf, nan)` compares with each member, and `0 in x` with each element."""
     if left.range.constant == 0 and right.is_array:
-        found = apply(run, Step("any", node, run.context, [apply(run, Step("eq", node, run.context, (right, left)))]))
+        found = apply(
+            run, Step("any", node, run.context, [apply(run, Step("eq", node, run.context, (right, left)))])
+        )
         return found if isinstance(operator, cst.In) else apply(run, Step("not", node, run.context, [found]))
     members = right.ref.values if isinstance(right.ref, Items) else ()
     if left.ref is NAN.ref or any(value.ref is NAN.ref for value in members):

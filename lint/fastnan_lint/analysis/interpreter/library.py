@@ -198,8 +198,10 @@ def _hardtanh(run: Interpreter, step: Step) -> Value:
 def _ranked(run: Interpreter, step: Step) -> Value:
     """The largest elements hold the peak of a softmax, so they keep its key."""
     values = numbers_in(run, step.args[0], step)
-    if step.library != "torch" or "largest" in step.keywords:
+    if step.library != "torch":
         return _pick(run, step)
+    if "largest" in step.keywords:
+        values = _pick(run, step)
     detached(values)  # if only the indices are used, no gradient comes back
     return holding(Items([values, run.unknown(Value(Kind.TENSOR, NON_NEGATIVE, dtype="int"))]))
 

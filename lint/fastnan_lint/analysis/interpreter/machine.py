@@ -140,7 +140,10 @@ class Interpreter:
 
     def observe(self, step: Step, result: Value) -> Value:
         """Record a call that has no entry in the table, if a rule watches it."""
-        is_wanted = step.name in self.watched and step.name not in TABLE and (step.args or step.keywords)
+        has_operand = step.args or (
+            step.keywords and not step.name.islower()
+        )  # a class may get keywords alone
+        is_wanted = step.name in self.watched and step.name not in TABLE and has_operand
         return self.record(step, result) if is_wanted else result
 
     def evidence(self, origin: Origin, cause: str, node: cst.CSTNode) -> Evidence:

@@ -28,8 +28,8 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
     is_gap = inner in (Origin.DIFFERENCE, Origin.AGREEMENT) and (x.range.lo >= 0 or step.name == "norm")
     if is_per_sample and is_gap and step.name not in _SPREADS:
         return Origin.AGREEMENT
-    if is_per_sample and inner in (Origin.RELU, Origin.UNDERFLOW):
-        return inner
+    if is_per_sample and inner in (Origin.RELU, Origin.EDGE, Origin.FILL, Origin.UNDERFLOW):
+        return Origin.UNDERFLOW if inner is Origin.UNDERFLOW else Origin.RELU
     if inner is Origin.SOFTMAX and step.name == "mean":  # over the batch, of a class that is never predicted
         return Origin.UNDERFLOW
     if x.texture is Texture.DENSE:

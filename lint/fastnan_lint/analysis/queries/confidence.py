@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.values.activity import Stage
-from fastnan_lint.analysis.values.evidence import Chance, Evidence, Origin, Texture
+from fastnan_lint.analysis.values.evidence import Chance, Evidence, Origin
 from fastnan_lint.analysis.values.value import Kind, Step, Value
 from fastnan_lint.findings import Confidence
 
@@ -24,6 +24,7 @@ _MEANT_FOR_GRADIENTS = (
     Origin.ROUNDING,
     Origin.SATURATION,
     Origin.EXPECTED,
+    Origin.SIGMOID,
     Origin.BLANK,
 )
 
@@ -58,7 +59,8 @@ def _is_trained(step: Step, origin: Origin) -> bool:
     stage = step.context.activity.stage
     if stage is Stage.HELPER and origin in _MEANT_FOR_GRADIENTS:
         return True
-    return stage in (Stage.HELPER, Stage.SCRIPT) and step.args[0].texture is Texture.DENSE
+    origins = {value.negative.origin for value in relations.ancestry(step.args[0]) if value.negative}
+    return stage in (Stage.HELPER, Stage.SCRIPT) and not origins.isdisjoint((Origin.DRIFT, Origin.LAYER))
 
 
 def _is_plain_case(step: Step, origin: Origin) -> bool:

@@ -54,7 +54,7 @@ class Breach(NamedTuple):
 
 def breach_of(step: Step) -> Breach | None:
     """Return how a step of a partial function can fail, whatever later code does about it."""
-    if not step.args or step.result.kind is Kind.SCALAR or not (step.library or step.context.ambient):
+    if step.result.kind is Kind.SCALAR or not (step.library or step.context.ambient):
         return None
     if step.name in LOGS:
         breach = _of_log(step)
