@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test check bench notebooks docs
+.PHONY: install demo test test-oldest check bench notebooks docs
 
 install: .venv/dev.stamp
 
@@ -19,9 +19,24 @@ $(BIN)/python:
 demo: .venv/fastai.stamp
 	$(BIN)/python -m fastnan.demo
 
+# The simulated device cannot be unloaded, so its tests run in a process of their own.
+define run_tests
+	PATH="$(CURDIR)/$(1):$$PATH" $(1)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	PATH="$(CURDIR)/$(1):$$PATH" $(1)/python -m pytest --sim -rs tests/runtime
+endef
+
 test: install
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-	$(BIN)/python -m pytest --sim -rs tests/runtime
+	$(call run_tests,$(BIN))
+
+# A second environment, with every library at the lower bound that pyproject.toml declares.
+.venv-oldest/stamp: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/python tests/project/lower_bounds.py > .venv-oldest/bounds.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/bounds.txt --editable ".[test]"
+	touch $@
+
+test-oldest: .venv-oldest/stamp
+	$(call run_tests,.venv-oldest/bin)
 
 # The demo's bug is there on purpose.
 check: install
