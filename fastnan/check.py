@@ -31,8 +31,7 @@ def check_finite(
     loss: Loss,  # A tensor, or a dict of named losses
     parameters: Parameters | None = None,  # A module, or its parameters, named or plain
     *,
-    components: Components
-    | None = None,  # To report: name to value or `(value, weight)`, or a callable for that
+    components: Components | None = None,  # To report: names to values or `(value, weight)`, or a callable
     context: str = "",  # Names the place in the report, and has its own budget of full reports
     raise_on_fail: bool = True,  # Raise `NonFiniteError` rather than return False
     max_reports: int = 3,  # Full reports for this context; later failures get one line

@@ -13,9 +13,7 @@ from fastnan.tensors.finite import as_number
 
 
 def safe_closure(
-    closure: Callable[
-        [], Tensor
-    ],  # Clears the gradients, computes the loss, calls `backward`, returns the loss
+    closure: Callable[[], Tensor],  # Clears the gradients, calls `backward` on the loss, and returns it
     parameters: Parameters,  # The ones being optimized: a module, or its parameters, named or plain
 ) -> Callable[[], Tensor]:
     """Wrap a closure for `LBFGS(..., line_search_fn="strong_wolfe")`, so that it steps back from a NaN."""

@@ -93,8 +93,7 @@ class NanDetector:
         model: nn.Module,
         forward: bool = True,  # Watch outputs
         backward: bool = True,  # Watch gradients
-        ignore: Ignored
-        | Iterable[Ignored] = (),  # Names, modules or classes to pass over, with their children
+        ignore: Ignored | Iterable[Ignored] = (),  # Names, modules or classes to skip, with their children
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -33,8 +33,7 @@ class NanDetectorCallback(TrainingCallback):
         self,
         forward: bool = True,  # Watch outputs
         backward: bool = True,  # Watch gradients
-        ignore: Ignored
-        | Iterable[Ignored] = (),  # Names, modules or classes to pass over, with their children
+        ignore: Ignored | Iterable[Ignored] = (),  # Names, modules or classes to skip, with their children
     ) -> None:
         require_flags(forward=forward, backward=backward)
         self._detector_state = _State((forward, backward, ignore))

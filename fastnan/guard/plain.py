@@ -31,17 +31,20 @@ _HOOKS: WeakKeyDictionary[Optimizer, list[Any]] = WeakKeyDictionary()
 
 
 class Guard(Records, Misplaced):
-    """Run each batch's forward and backward pass, and undo it if it is bad. The loop steps the optimizer."""
+    """Run each batch's forward and backward pass, and undo it if it is bad. The loop steps the optimizer.
+
+    The other settings are `NanGuard`'s.
+    """
 
     def __init__(
         self,
         model: nn.Module,  # As it is trained: with any DDP, `fully_shard` or `torch.compile` around it
-        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,  # One or a list; it is required
         action: Action = "skip",  # As for `NanGuard`
         *,
         scaler: torch.amp.GradScaler | None = None,  # The guard scales the loss; the loop steps and updates
         also: Sequence[nn.Module] = (),  # Other modules to restore: a loss with state, an averaged model
-        **settings: Any,  # `NanGuard`'s; `components` is called with the model
+        **settings: Any,
     ) -> None:
         if (framework := framework_of(model)) != "torch":
             wrong_trainer("Guard", framework)

@@ -27,7 +27,7 @@ class TrainerGuard(Records, Misplaced):
     def __init__(
         self,
         action: Action = "skip",  # As for `NanGuard`
-        **settings: Any,  # `NanGuard`'s
+        **settings: Any,
     ) -> None:
         self._settings, self._history = Settings(action, **settings), History()
         self._undo = ExitStack()

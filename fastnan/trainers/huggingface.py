@@ -19,9 +19,9 @@ Run = Callable[..., Any]
 def guard_trainer(
     trainer: Any,  # A `transformers.Trainer`, or any subclass
     action: Action = "skip",  # As for `NanGuard`
-    **settings: Any,  # `NanGuard`'s; `components` is called with the trainer
+    **settings: Any,
 ) -> "HuggingFaceGuard":
-    """Guard every later `trainer.train()`, and return the guard, which holds the records."""
+    """Guard every later `trainer.train()`, with `NanGuard`'s settings, and return the guard."""
     if (framework := framework_of(trainer)) != "transformers":
         wrong_trainer("guard_trainer", framework)
     internals.refuse_unsupported_arguments(trainer)
