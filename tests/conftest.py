@@ -28,6 +28,8 @@ def _needs_sim(item):
 def installed_sim():
     if shutil.which("g++") is None:
         pytest.skip("the simulated device needs g++")
+    if pytest.importorskip("torch").__version__ < "2.14":
+        pytest.skip("the simulated device is written against the C++ interface of torch 2.14")
     from tests.device import sim
 
     sim.install()

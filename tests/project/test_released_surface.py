@@ -14,6 +14,7 @@ import pytest
 
 import fastnan
 from tests.runtime.fixtures import incident_v1
+from tests.runtime.fixtures.replaying import replayed
 from tests.runtime.learners import learner_on, pattern
 
 FIXTURES = Path(incident_v1.__file__).parent
@@ -94,7 +95,7 @@ def test_a_pickled_guard_opens_whole_and_guards():
 
 def test_an_incident_file_opens_and_replays():
     saved = fastnan.load_incident(FIXTURES / "incident_v1.pt")
-    assert saved.replay(incident_v1.Pooler(), incident_v1.step).op == saved.incident.diagnosis.op
+    assert replayed(saved).op == saved.incident.diagnosis.op
 
 
 def test_star_import_needs_no_other_trainer_and_their_guards_name_the_extra():

@@ -1,7 +1,6 @@
 """Small real Learners over fixed batches, and ways to compare them."""
 
 import copy
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -135,5 +134,5 @@ def on(event, function, order=100):
 
 def run_mixed_precision_on_cpu(monkeypatch):
     """fastai hard-codes CUDA. This keeps the real autocast and the real scaler."""
-    monkeypatch.setattr(fp16, "autocast", lambda _, **kwargs: torch.autocast("cpu", **kwargs))
-    monkeypatch.setattr(fp16, "GradScaler", lambda _, **kwargs: partial(torch.GradScaler, "cpu")(**kwargs))
+    monkeypatch.setattr(fp16, "autocast", lambda *_, **kwargs: torch.autocast("cpu", **kwargs))
+    monkeypatch.setattr(fp16, "GradScaler", lambda *_, **kwargs: torch.GradScaler("cpu", **kwargs))

@@ -24,6 +24,7 @@ from fastnan.incident_file import VERSION, IncidentFileError, load_incident, sav
 from fastnan.tensors.randomness import RandomState
 from tests.runtime.diagnosis.support import Net, data, marked_line, mse_step
 from tests.runtime.fixtures.incident_v1 import Pooler, step
+from tests.runtime.fixtures.replaying import replayed
 
 FIXTURE = Path(__file__).parent / "fixtures" / "incident_v1.pt"
 INCIDENT = Incident(2, 41, "gradient", "skip", 0.5, {"box": 0.25}, (Damage("fc.weight", 6, 0),))
@@ -46,7 +47,9 @@ def failing_pooler():
     model.floor.zero_()
     model.carried = torch.rand(6, 2) + 1
     x[4, 1:] = 0
-    torch.manual_seed(5)
+    # Which draws a seed gives depends on torch's version.
+    seed = next(seed for seed in range(100) if torch.manual_seed(seed) and not model(x)[4])
+    torch.manual_seed(seed)
     return model, (x, torch.ones(6))
 
 
@@ -226,7 +229,7 @@ def test_bad_files(path, name):
 def test_the_file_of_each_version_still_replays(version):
     path = FIXTURE.with_name(f"incident_v{version}.pt")
     saved = load_incident(path)
-    found, recorded = saved.replay(Pooler(), step), saved.incident.diagnosis
+    found, recorded = replayed(saved), saved.incident.diagnosis
     assert (found.phase, found.line, found.items) == ("backward", marked_line(Pooler), (1043,))
     assert (found.op, found.rows) == (recorded.op, recorded.rows)
     assert found.fix_tried and recorded.fix_tried == (version > 1)
@@ -278,8 +281,8 @@ def test_a_flipped_bit_in_version_1_is_refused_or_harmless(tmp_path):
 
 def test_no_failure_under_another_torch_proves_nothing(path):
     saved = load_incident(path)
-    saved.environment["torch"] = "2.6.0+cu124"
+    saved.environment["torch"] = "2.0.1+cu117"
     assert saved.replay(Pooler(), step).line == marked_line(Pooler)
     with pytest.warns(UserWarning, match="did not reproduce"):
         doubt = saved.replay(Pooler(), lambda model, batch: model.fc(batch[0]).sum())
-    assert not doubt and "saved under torch 2.6.0" in str(doubt)
+    assert not doubt and "saved under torch 2.0.1" in str(doubt)

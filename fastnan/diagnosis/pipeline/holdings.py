@@ -92,7 +92,8 @@ def _is_users_class(cls: type) -> bool:
 def has_attributes(value: Any) -> bool:
     """Tell whether a value is an object with state of its own."""
     is_data = isinstance(value, (torch.Tensor, type, *_CONTAINERS))
-    return not (is_data or is_foreign(type(value))) and type(value).__dictoffset__ != 0
+    has_table = any("__dict__" in vars(base) for base in type(value).__mro__)
+    return has_table and not (is_data or is_foreign(type(value)))
 
 
 def holdings_of(value: Any) -> Iterator[Holding]:

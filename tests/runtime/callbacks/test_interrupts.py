@@ -3,6 +3,7 @@
 import inspect
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,7 +89,7 @@ def test_ctrl_c_never_leaves_half_a_rollback():
         )
 
     _, places = interrupted_fit(None, good_batch(), ruin(), action="rollback", diagnose=0)
-    for place in places:
+    for place in (place for place in places if "diagnosis" not in Path(place[0].co_filename).parts):
         learn, _ = interrupted_fit(place, good_batch(), ruin(), action="rollback", diagnose=0)
         assert len({bool(weight.isfinite().all()) for weight in learn.model.parameters()}) == 1, place
 

@@ -1,5 +1,7 @@
 """DDP in three loops, and FSDP2, with two real processes. One test, since starting them is the slow part."""
 
+import torch
+
 from tests.runtime.learners import assert_identical
 from tests.runtime.loops import TORCH_LOOPS
 from tests.runtime.ranks import run_on_two_ranks
@@ -24,7 +26,7 @@ def check_skips(outcomes):
 
 def test_all_ranks_decide_together(tmp_path):
     first, second = run_on_two_ranks("tests.runtime.guard.two_ranks", tmp_path)
-    for loop in ("fsdp", *TORCH_LOOPS):
+    for loop in first.keys() - {"checks"}:
         check_ranks_agree(first[loop], second[loop])
         check_skips(first[loop])
 
@@ -40,6 +42,11 @@ def test_all_ranks_decide_together(tmp_path):
             first["plain"][name]["weights"]["4.weight"], first["lightning"][name]["weights"]["4.weight"]
         )
 
+    if hasattr(torch.cpu.Stream, "record_event"):
+        check_sharded(first, second, tmp_path)
+
+
+def check_sharded(first, second, tmp_path):
     sharded = first["fsdp"]
     assert_identical(sharded["rollback"]["weights"], sharded["from the start"]["weights"])
     assert sharded["rollback"]["incidents"][0].ranks == (0,)

@@ -111,10 +111,7 @@ def fsdp_checks():
     return answers, messages[0]
 
 
-def main():
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
-    logging.getLogger("fastnan").addFilter(lambda record: messages.append(record.getMessage()))
-    ruin = lambda fit, count: count == 2 and fit.model[4].bias.data.fill_(NAN)  # noqa: E731
+def sharded_outcomes():
     outcomes = {
         "fsdp": {
             "left out": fsdp(".-.."),
@@ -128,6 +125,15 @@ def main():
     }
     sharding.MAX_GATHERED_BYTES = 0
     outcomes["fsdp"]["too large"] = fsdp(".x..")
+    return outcomes
+
+
+def main():
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    logging.getLogger("fastnan").addFilter(lambda record: messages.append(record.getMessage()))
+    ruin = lambda fit, count: count == 2 and fit.model[4].bias.data.fill_(NAN)  # noqa: E731
+    # Older versions of torch have no FSDP2 on the CPU.
+    outcomes = sharded_outcomes() if hasattr(torch.cpu.Stream, "record_event") else {}
     for loop in TORCH_LOOPS:
         outcomes[loop] = {
             "unguarded": ddp(loop, "....", None),

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 import transformers
+from packaging.version import Version
 from torch import nn
 
 from fastnan import Guard, LightningGuard, NanGuard, guard_trainer
@@ -177,6 +178,8 @@ def test_a_guard_in_the_wrong_trainer_says_which_to_use():
         "LightningGuard": lambda guard: lightning_fit(pattern("."), guard),
         "guard_trainer": lambda guard: transformers.Trainer(hf.model, hf.args, callbacks=[guard]),
     }
+    if Version(pl.__version__) < Version("2.5.1"):  # it refuses a stranger in its own words, before any event
+        del takers["LightningGuard"]
     for right, take in takers.items():
         for guard in (guard for name, guard in guards.items() if name != right):
             with pytest.raises(TypeError, match=rf"wrong guard here: .*{right}\("):
