@@ -92,8 +92,12 @@ def _is_users_class(cls: type) -> bool:
 def has_attributes(value: Any) -> bool:
     """Tell whether a value is an object with state of its own."""
     is_data = isinstance(value, (torch.Tensor, type, *_CONTAINERS))
-    has_table = any("__dict__" in vars(base) for base in type(value).__mro__)
-    return has_table and not (is_data or is_foreign(type(value)))
+    if is_data or is_foreign(type(value)) or not type(value).__dictoffset__:
+        return False
+    try:
+        return isinstance(vars(value), dict)
+    except TypeError:  # a proxy, such as one of fastcore's, that hides its table
+        return False
 
 
 def holdings_of(value: Any) -> Iterator[Holding]:
