@@ -16,6 +16,7 @@ from fastnan.settings import require_flags
 from fastnan.tensors import finite
 from fastnan.tensors.nested import tensors_in
 from fastnan.tensors.torch_internals import as_plain_tensors
+from fastnan.tensors.values import stored_values
 
 Ignored = str | nn.Module | type[nn.Module]
 Phase = Literal["forward", "backward"]
@@ -58,9 +59,7 @@ class _Call:
         self.boundary = {tensor.grad_fn for tensor in tensors}
         self.low = self.high = self.all_finite = None
         with torch.no_grad(), as_plain_tensors():
-            if parts := [
-                values for values in map(finite.stored_values, _checkable(tensors)) if values.numel()
-            ]:
+            if parts := [values for values in map(stored_values, _checkable(tensors)) if values.numel()]:
                 stack = finite.stack_scalars
                 self.all_finite = stack([part.isfinite().all() for part in parts]).all()
                 self.low = stack([part.nan_to_num(*[torch.inf] * 3).min() for part in parts]).min()
@@ -80,9 +79,7 @@ def _checkable(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _first_nonfinite(node: Any) -> Tensor | None:
     with torch.no_grad(), as_plain_tensors():
-        return next(
-            (t for t in _checkable(tensors_in(node)) if not finite.stored_values(t).isfinite().all()), None
-        )
+        return next((t for t in _checkable(tensors_in(node)) if not stored_values(t).isfinite().all()), None)
 
 
 class NanDetector:

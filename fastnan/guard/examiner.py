@@ -19,9 +19,9 @@ from fastnan.guard.loop import Loop
 from fastnan.incident import Incident
 from fastnan.incident_file import save_incident
 from fastnan.tensors import sharding
-from fastnan.tensors.finite import stored_values
 from fastnan.tensors.nested import Layout, copy_to_cpu
 from fastnan.tensors.torch_internals import as_plain_tensors
+from fastnan.tensors.values import stored_values
 
 P = ParamSpec("P")
 T = TypeVar("T")

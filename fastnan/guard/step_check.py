@@ -14,6 +14,7 @@ from fastnan.tensors import finite
 from fastnan.tensors.ranks import Ranks
 from fastnan.tensors.snapshot import BufferChange
 from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms
+from fastnan.tensors.values import stored_values
 
 _GRADIENT_LIMIT = finite.overflow_limit(torch.float32)
 
@@ -150,7 +151,7 @@ def _fold(numbers: list[Tensor], first: int, end: int, count: int) -> list[float
 
 def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage | None:
     """Describe a gradient that is non-finite, or so large, once unscaled, that its square overflows."""
-    values = finite.stored_values(gradient)
+    values = stored_values(gradient)
     if not values.numel() or float(values.abs().max()) < scale * finite.overflow_limit(values.dtype):
         return None
     return Damage(
@@ -161,10 +162,10 @@ def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage 
 
 
 def _newly_nonfinite(change: BufferChange) -> Tensor:
-    now = finite.stored_values(change.now)
+    now = stored_values(change.now)
     if change.before is None or change.before.shape != change.now.shape:
         return now.isnan() | now.isposinf()  # a fresh buffer's -inf is a mask
-    before = finite.stored_values(change.before).to(now.device)
+    before = stored_values(change.before).to(now.device)
     new = ~now.isfinite() & (now != before) & ~(now.isnan() & before.isnan())
     # A mask fills a blank buffer, holds only zeros, or leaves the rest alone; a running statistic does not.
     was_blank = (before == before.flatten()[:1]).all() & (now.isfinite() | now.isneginf()).all()

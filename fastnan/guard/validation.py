@@ -19,6 +19,7 @@ from fastnan.incident import Incident, Trigger
 from fastnan.reporting import advice
 from fastnan.tensors import finite
 from fastnan.tensors.torch_internals import as_plain_tensors
+from fastnan.tensors.values import stored_values
 
 _SHARDED = "no diagnosis: under FSDP2 one rank cannot replay a validation batch alone"
 _LEFT_OUT = "the batch raised an error over a bad value, so the metrics leave it out"
@@ -65,7 +66,7 @@ class ValidationWatch:
             tensors = {
                 name: torch.as_tensor(x) for name, x in values.items() if isinstance(x, Tensor | float)
             }
-            sums = finite.read([finite.stored_values(t).float().sum() for t in tensors.values()])
+            sums = finite.read([stored_values(t).float().sum() for t in tensors.values()])
         bad = [name for name, total in zip(tensors, sums, strict=True) if not math.isfinite(total)]
         bad = [name for name in bad if any(finite.count_nonfinite(tensors[name]))]
         # Metrics are bound to fail along with the loss.

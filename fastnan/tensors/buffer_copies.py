@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from fastnan.tensors.sharding import is_sharded
 from fastnan.tensors.torch_internals import as_plain_tensors, copy_many, write_count
 
 # Up to this size a copy costs less than finding out whether one is needed.
@@ -77,7 +78,7 @@ def _checksum(buffer: Tensor) -> Tensor:
 
 def _can_rest(buffer: Tensor) -> bool:
     is_aligned = not (buffer.nbytes % 8 or buffer.storage_offset() * buffer.element_size() % 8)
-    is_plain = not (buffer.is_quantized or buffer.is_conj() or buffer.is_neg() or hasattr(buffer, "to_local"))
+    is_plain = not (buffer.is_quantized or buffer.is_conj() or buffer.is_neg() or is_sharded(buffer))
     return buffer.numel() > SMALL and is_plain and is_aligned and buffer.is_contiguous()
 
 

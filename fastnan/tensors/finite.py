@@ -6,22 +6,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fastnan.tensors.sharding import own_shard
-from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms, sparse_values
+from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms
+from fastnan.tensors.values import stored_values
 
 _TINY = 2**10
 _PLAIN = (Tensor, torch.nn.Parameter)
 _READY_DTYPES = frozenset((torch.float32, torch.float64, torch.bfloat16))
-
-
-def stored_values(tensor: Tensor) -> Tensor:
-    """Return the numbers in a tensor as a dense real one, be it sparse, complex or sharded."""
-    tensor = own_shard(tensor).detach()
-    if tensor.layout is not torch.strided:
-        tensor = sparse_values(tensor.coalesce() if tensor.is_sparse else tensor)
-    if tensor.element_size() == 1 and tensor.is_floating_point():  # eight-bit floats have almost no kernels
-        return tensor.float()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def norms(tensors: Iterable[Tensor]) -> Sequence[Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from fastnan.tensors.sharding import own_shard
 from fastnan.tensors.torch_internals import as_plain_tensors, has_own_memory, sparse_values
 
 Kind = Literal["nan", "+inf", "-inf"]
@@ -31,14 +32,24 @@ def floats(value: Any) -> Tensor | None:
     return dense(value) if value.element_size() > 1 else None
 
 
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return the numbers that this rank holds as a dense real tensor, which is empty if none can be read."""
+    tensor = own_shard(tensor).detach()
+    if tensor.is_meta or tensor.is_nested or "float4" in str(tensor.dtype):
+        return torch.empty(0)
+    if tensor.layout is not torch.strided:
+        tensor = sparse_values(tensor.coalesce() if tensor.is_sparse else tensor)
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.element_size() == 1 and tensor.is_floating_point() else tensor
+
+
 def local_numbers(tensor: Tensor) -> Tensor | None:
-    """Return a floating-point tensor's values in a form that can be ordered; of a DTensor, this rank's."""
+    """Return a floating-point tensor's `stored_values`, or None where it has none in memory of its own."""
     if is_lazy(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    values = dense(tensor.to_local() if hasattr(tensor, "to_local") else tensor)
-    if values is None or not values.numel() or "float4" in str(values.dtype):
-        return None
-    return real(values) if values.element_size() > 1 else values.float()
+    values = None if dense(own_shard(tensor)) is None else stored_values(tensor)
+    return values if values is not None and values.numel() else None
 
 
 def remade(tensor: Tensor, change: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:

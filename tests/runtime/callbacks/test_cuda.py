@@ -7,6 +7,7 @@ import torch
 
 from fastnan import NanGuard
 from tests.runtime.learners import assert_identical, good_batch, learner_on, mlp, pattern, without_bad
+from tests.runtime.loops import Fit
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -55,3 +56,13 @@ def test_one_real_sync_a_step():
         return sum("synchronizing" in str(warning.message) for warning in caught)
 
     assert (syncs(8, NanGuard()) - syncs(8, None)) - (syncs(4, NanGuard()) - syncs(4, None)) == 4
+
+
+@pytest.mark.parametrize("precision", [None, torch.float16])
+def test_plain_loop_skips_without_a_trace(precision):
+    guarded, clean = (
+        Fit(batches, device="cuda:0", precision=precision)
+        for batches in (pattern(".x.."), without_bad(".x.."))
+    )
+    assert_identical(guarded.run("plain").state(), clean.run("plain", guarded=False).state())
+    assert guarded.guard.incidents[0].diagnosis.rows == (2,)

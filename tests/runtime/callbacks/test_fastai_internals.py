@@ -52,3 +52,9 @@ def test_items_come_from_the_item_maker():
     assert dl.one_batch().tolist() == [0, 2, 4]
     internals.set_item_maker(dl, None)
     assert dl.one_batch().tolist() == [0, 1, 2]
+
+
+def test_calling_learner():
+    learn, seen = learner_on(pattern(".")), []
+    learn.fit(1, cbs=on("before_fit", lambda _: seen.append(internals.calling_learner())))
+    assert seen == [learn] and internals.calling_learner() is None

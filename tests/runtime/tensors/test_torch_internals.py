@@ -123,3 +123,27 @@ def test_refused_by_distribution():
 def test_collective_namespaces():
     assert torch.ops.c10d.allreduce_.default.namespace in internals.COLLECTIVE_NAMESPACES
     assert torch.ops._c10d_functional.all_reduce.default.namespace in internals.COLLECTIVE_NAMESPACES
+
+
+def test_copy_many_stays_outside_autograd_and_write_count_sees_writes():
+    targets, sources = (
+        [torch.zeros(2), torch.zeros((), dtype=torch.long)],
+        [torch.ones(2, requires_grad=True), torch.tensor(3)],
+    )
+    internals.copy_many(targets, sources)
+    assert [target.tolist() for target in targets] == [[1, 1], 3] and not targets[0].requires_grad
+    count = internals.write_count(targets[0])
+    targets[0][1:].zero_()
+    assert internals.write_count(targets[0]) == count + 1
+
+
+def test_tables_of_children_and_hooks():
+    model = nn.Sequential(nn.ReLU())
+    model.register_forward_pre_hook(print), model.register_forward_hook(repr)
+    assert list(internals.child_slots(model).values()) == [model[0]]
+    assert [list(table.values()) for table in internals.forward_hook_tables(model)] == [[print], [repr]]
+
+
+def test_only_a_real_optimizer_has_step_hooks():
+    assert internals.has_step_hooks(torch.optim.SGD([torch.zeros(1)]))
+    assert not internals.has_step_hooks(object.__new__(torch.optim.SGD))
