@@ -49,7 +49,7 @@ def final_loss(seed, method, rate, *callbacks, **data):
 
 
 def with_sentinels(name, seed):
-    """The validation loss over a clean fit's, whether just the right items were named, and the unguarded ratio."""
+    """Validation loss over a clean fit's; whether just the right items were named; the unguarded ratio."""
     (clean, _), (unguarded, _), (dirty, items) = (sgd_learner(name, seed, n) for n in (0, 3, 3))
     guard = NanGuard(spikes="skip")
     clean.fit(10), unguarded.fit(10), dirty.fit(10, cbs=guard)
@@ -95,6 +95,4 @@ if __name__ == "__main__":
     print("Validation loss on digits, at a rate that grows from 0.01 to 3")
     for label, make in (("unguarded", list), ("rollback", lambda: [NanGuard("rollback")])):
         print(f"  {label}: {spread([valid_loss(fit_at_a_growing_rate(seed, *make())) for seed in SEEDS])}")
-    print(
-        f"Warnings and incidents in {len(FITS)} healthy fits, {len(SEEDS)} seeds each: {warnings_in_healthy_fits()}"
-    )
+    print(f"Warnings and incidents in {len(FITS)} healthy fits, on each seed: {warnings_in_healthy_fits()}")
