@@ -102,6 +102,8 @@ class Incident:
             return f"the validation loss is {self.loss}"
         if self.trigger == "metric":
             return printable(", ".join(f"the metric {name} is {x}" for name, x in self.components.items()))
+        if self.trigger == "spike" and self.buffers:
+            return "a spike in running statistics"
         return _TRIGGER_TEXT[self.trigger]
 
     def measurements(self) -> list[str]:

@@ -14,6 +14,8 @@ from fastnan.tensors.values import real
 HUGE_DATA_HINT = "normalise or clip the data, and look for a sentinel value or a wrong unit"
 ABSURD_RATIO = 100
 _FEWEST_ORDINARY_ROWS = 3
+# With fewer rows than that to go by, a gap must be so many times wider.
+_WIDER_GAP = 30
 # A column of zeros gives no scale, and a pixel of 255 in it is no outlier.
 _SCALE_OF_ZEROS = 5.0
 
@@ -37,6 +39,12 @@ class Outliers:
         """The columns that hold one, if the tensor is a table."""
         return marked(self.elements.T) if self.is_table else ()
 
+    @property
+    def has_scale(self) -> bool:
+        """Is there a column of theirs in which most other rows are not zero?"""
+        in_use = (self.values != 0) & ~self.elements
+        return bool((self.elements.any(0) & (2 * in_use.sum(0) > len(self.values))).any())
+
     def within(self, rows: Rows) -> "Outliers | None":
         """Keep only the outliers in these rows."""
         elements = torch.zeros_like(self.elements)
@@ -51,6 +59,8 @@ class Outliers:
         if self.is_table and len(self.columns) <= self.values.shape[1] / 2:
             text += f" at index {brief(self.columns)} of its last axis"
         rest = self.values[self.elements.any(0) & ~self.elements]
+        if not self.is_table and self.stored.values.numel() > len(self.values):
+            return f"{text}, where no value of another row exceeds {rest.abs().max():.3g} in size"
         return f"{text}, where other rows lie between {rest.min():.3g} and {rest.max():.3g}"
 
 
@@ -58,7 +68,7 @@ def outliers_in(tensors: Iterable[Stored], layout: Layout, ratio: float = ABSURD
     """Yield each tensor's values that are `ratio` times larger than all but a minority of their column."""
     for stored in tensors:
         rows = layout.by_row(stored.values, stored.path) if stored.holder == "batch" else None
-        if rows is None or len(rows) <= _FEWEST_ORDINARY_ROWS or not rows.numel() or is_mask(rows):
+        if rows is None or len(rows) < 2 or not rows.numel() or is_mask(rows):
             continue
         is_table = rows.ndim == 2 and rows.shape[1] > 1
         values = real(rows.detach()).reshape(len(rows), -1).nan_to_num(0.0, 0.0, 0.0)
@@ -71,7 +81,10 @@ def outliers_in(tensors: Iterable[Stored], layout: Layout, ratio: float = ABSURD
 
 
 def _beyond_a_gap(sizes: Tensor, ratio: float) -> Tensor:
-    ordered = sizes.sort(0).values[max(len(sizes) // 2, _FEWEST_ORDINARY_ROWS - 1) :]
+    n_ordinary = max(len(sizes) // 2 + 1, _FEWEST_ORDINARY_ROWS)
+    if n_ordinary >= len(sizes):
+        n_ordinary, ratio = len(sizes) - 1, ratio * _WIDER_GAP
+    ordered = sizes.sort(0).values[n_ordinary - 1 :]
     below, above = ordered[:-1], ordered[1:]
     is_gap = above >= ratio * torch.where(below == 0, _SCALE_OF_ZEROS, below.clamp(min=1))
     return sizes >= torch.where(is_gap, above, torch.inf).amin(0)

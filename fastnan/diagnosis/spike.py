@@ -71,11 +71,17 @@ def explain_spike(
     )
 
 
-def outlying_values(batch: Any, n_inputs: int | None = None, n_rows: int | None = None) -> Diagnosis | None:
+def outlying_values(
+    batch: Any,
+    n_inputs: int | None = None,
+    n_rows: int | None = None,
+    needs_scale: bool = False,  # a sparse column, such as a rare payment, does not count
+) -> Diagnosis | None:
     """Name the rows that hold a value orders of magnitude from the rest of its column. Replays nothing."""
     layout = Layout(batch, n_inputs, n_rows)
     with inspecting():
         found = list(outliers_in(stored_tensors(batch, {}), layout))
+        found = [one for one in found if one.has_scale or not needs_scale]
         return _of_outliers(found, layout) if found else None
 
 

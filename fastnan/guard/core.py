@@ -18,6 +18,7 @@ from fastnan.guard.kept_batch import KeptBatch
 from fastnan.guard.loop import Loop
 from fastnan.guard.policy import LEAST_SCALE, Policy
 from fastnan.guard.rates import Rates
+from fastnan.guard.rehearsal import what_is_left
 from fastnan.guard.response import Fit, Responder
 from fastnan.guard.rollback import Checkpoints
 from fastnan.guard.runaway import LossTrend
@@ -102,8 +103,12 @@ class Core:
         """The backward pass is done. Call it again if something may have spoiled the gradients since."""
         is_first = self._reading is None
         scale = self._loop.scale.current(losses.differentiated.device) if self._loop.scale.is_active else None
-        self._reading = reading = self._check.read(losses, scale, is_first and self._trend.wants_weights)
+        # A NaN loss is the one way to call the other ranks without a further collective.
+        told = losses._replace(reported=losses.reported * torch.nan) if self.validation.held_back else losses
+        self._reading = reading = self._check.read(told, scale, is_first and self._trend.wants_weights)
         self._kept.was_overwritten()
+        if reading.alarm and (ending := self._held_back()):
+            return self._concluded(ending)
         own = self._check.look_closely(losses, reading.scale) if reading.alarm else None
         incident = None
         if reading.alarm and any(findings := self.ranks.gather(own)):
@@ -120,19 +125,17 @@ class Core:
 
     def raised(self, error: BaseException) -> Incident | None:
         """The batch raised. If torch or the step refused a value it is skipped; else it is only undone."""
-        ranks = self.ranks
-        is_unchecked = self.is_in_batch and self._reading is None
-        if not (is_unchecked and is_refusal(error) and (ranks.count == 1 or ranks.can_join_backward(error))):
+        is_refused = self.is_in_batch and self._reading is None and is_refusal(error)
+        if not (is_refused and (self.ranks.count == 1 or self._catch_up(error))):
             self.abandon()
             return None
         refused = Finding("refused")
-        if ranks.count > 1:  # the others are waiting in their backward pass, and then in their check
-            if not self.model.keeps_gradients:
-                self.before_gradients()
-            ranks.join_backward()
+        if self.ranks.count > 1:  # the others are waiting in their check
             nan = torch.full((), torch.nan, device=self.model.parameters[0].device)
             self._check.read(Losses(nan, nan, {}), self._loop.scale.current(nan.device))
-            ranks.gather(refused)
+            if incident := self._held_back():
+                return self._concluded(incident)
+            self.ranks.gather(refused)
         return self._concluded(self._cancel(refused))
 
     def abandon(self) -> None:
@@ -201,7 +204,7 @@ class Core:
         """The fit is over."""
         incident = None
         if self._has_started and not (self.journal.has_ended or self._has_wound_up or self._is_finished):
-            incident = self._responder.to_weights("weights") or self._wind_up()
+            incident = self._responder.to_weights("weights") or self.validation.meet() or self._wind_up()
         self.cut_short()
         return incident
 
@@ -219,6 +222,26 @@ class Core:
                 Finding("optimizer"), advice.for_spoiled_state(self._loop.words, state)
             )
         return None
+
+    def _held_back(self) -> Incident | None:
+        """End the fit over a validation that one rank has called the others about."""
+        if incident := self.validation.meet():
+            self.model.undo()
+        return incident
+
+    def _catch_up(self, error: BaseException) -> bool:
+        """Meet the other ranks in what is left of their step, if that can be known."""
+        if not self.ranks.can_join_backward(error):
+            return False
+        with self.model.at_start():
+            left = what_is_left(self._loop, self._kept, error)
+        if left is None:
+            error.add_note(advice.OWN_COLLECTIVES)
+            return False
+        if not self.model.keeps_gradients:
+            self.before_gradients()
+        self.ranks.join_backward(*left)
+        return True
 
     def _check_finite_batch(self, reading: Reading) -> Incident | None:
         if problem := spoiled_weights.bad_hyperparameter(self._loop):

@@ -1,7 +1,7 @@
 """Take the core through a fit, for loops in which the step can be wrapped and an error raised at once."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +16,14 @@ from fastnan.incident import Incident, NonFiniteError
 from fastnan.settings import Settings
 
 T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """Where a validation batch is from, as far as the loop knows."""
+
+    loader: Any = None
+    number: int | None = None  # in the loader's pass; else the batches are counted
+    loader_name: str | None = None  # where there are several
 
 
 class Driver:
@@ -101,11 +109,12 @@ class Driver:
         work: Callable[[], T],
         values: Callable[[T], Mapping[str, Any]],  # the loss and metrics in its result
         again: Callable[[Any, Any], Mapping[str, Any]],  # the same, from the model and the batch
-        loader: Any,
+        place: Place,
     ) -> T | None:
         """Run a validation batch. None if it raised over a bad value."""
-        watch, self.loop.tracker = self.core.validation, self._trackers.get(id(loader), self._no_tracker)
-        watch.begin_batch(self._n_validated, batch)
+        watch, number = self.core.validation, self._n_validated if place.number is None else place.number
+        self.loop.tracker = self._trackers.get(id(place.loader), self._no_tracker)
+        watch.begin_batch(number, batch, loader_name=place.loader_name)
         self._n_validated += 1
         try:
             result = work()

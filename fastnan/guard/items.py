@@ -145,6 +145,8 @@ class ItemTracker:
 def track_items(loader: Any) -> ItemTracker:
     """Call before the loader's iterator is made. For what it cannot follow, the tracker knows nothing."""
     skipped = 0
+    if _is_from(loader, "tqdm"):
+        loader = getattr(loader, "iterable", None)
     if _is_from(loader, "lightning", "pytorch_lightning") and len(getattr(loader, "flattened", ())) == 1:
         loader = loader.flattened[0]
     # accelerate's dispatcher, unlike its shard, deals one rank's batches out to all.

@@ -9,12 +9,11 @@ from fastnan.guard.policy import Verdict
 from fastnan.guard.step_check import Finding
 from fastnan.history import History
 from fastnan.incident import Incident
-from fastnan.reporting.log import Reporter
+from fastnan.reporting.log import SAID_ONCE, Reporter
 from fastnan.reporting.summary import summary
 from fastnan.settings import Settings
 
 _OF_THIS_BATCH = ("spike", "runaway", "initial_buffers")
-_EVERY_EPOCH = ("validation", "metric", "no_batches")
 
 
 class Journal:
@@ -66,7 +65,7 @@ class Journal:
     ) -> Incident:
         """Keep an incident or a warning, and report it."""
         fault = self.faults.file(incident, symptoms, samples, was_replayed)
-        if not (incident.action == "warn" and incident.trigger in _EVERY_EPOCH and fault.count > 1):
+        if not (incident.action == "warn" and incident.trigger in SAID_ONCE and fault.count > 1):
             self.history.add(incident)
             self._n_records += 1
             if incident.action == "warn":

@@ -45,6 +45,7 @@ class Loop:
         self.tracker = track_items(None)
         # Adds what a trainer knows of its own arithmetic, given the batch's rows.
         self.amend: Callable[[Diagnosis, int], Diagnosis] = lambda diagnosis, n_rows: diagnosis
+        self.other_trackers: list[tuple[type, str]] = []  # those that a trainer's own settings make
         self.batch_number = 0  # of the running batch, in its pass over the loader
 
     def roots(self) -> list[nn.Module]:
@@ -54,6 +55,12 @@ class Loop:
     def stateful_objects(self) -> list[Any]:
         """Objects that are no modules, but whose attributes a batch may change."""
         return []
+
+    def trackers(self) -> list[tuple[type, str]]:
+        """The class of each thing that follows a validation value, with that value's name."""
+        following = (one for one in self.callbacks if not vars(one).get("every_epoch"))
+        named = ((type(one), vars(one).get("monitor")) for one in following)
+        return [*((kind, name) for kind, name in named if isinstance(name, str)), *self.other_trackers]
 
     def cleared_parameters(self) -> list[Tensor]:
         """The parameters whose gradients are cleared after a step."""

@@ -1,6 +1,7 @@
 """`Guard`, for a hand-written loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastnan.diagnosis.replay.replayer import Step
-from fastnan.guard.driver import Driver
+from fastnan.guard.driver import Driver, Place
 from fastnan.guard.items import ItemTracker, track_items
 from fastnan.guard.loop import Loop
 from fastnan.guard.loss_scale import LossScale
@@ -28,6 +29,16 @@ T = TypeVar("T")
 _WORDS = Words("Guard(model, optimizer, {})")
 # Running a notebook's cell again makes a new guard, and the old one must not go on scaling the rate.
 _HOOKS: WeakKeyDictionary[Optimizer, list[Any]] = WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One run of `Guard.epoch`, which is an epoch from its first training batch on."""
+
+    loader: Any
+    number: int = -1
+    batch: Any = None
+    trains: bool = False
 
 
 class Guard(Records, Misplaced):
@@ -60,7 +71,7 @@ class Guard(Records, Misplaced):
         self._own_hooks: dict[Optimizer, list[Any]] = {}
         self._stepped: set[Optimizer] = set()
         self._n_epochs, self._number = 0, -1
-        self._loader: Any = None  # while `epoch` runs, which then numbers the batches
+        self._passes: list[_Pass] = []  # the innermost last
         self._trackers: dict[int, ItemTracker] = {}
         self.n_skipped = 0  # Batches that `backward` cancelled, for the loop's own log
 
@@ -79,28 +90,29 @@ class Guard(Records, Misplaced):
             refuse(
                 "set_requires_gradient_sync(False)", "a skip cannot reach unsharded gradients; leave it on"
             )
-        self._number += self._loader is None
         self._stepped.clear()
         loss = self._drive(partial(self._train, step, batch))
         self.n_skipped += loss is None and not self.stopped
         return loss
 
     def epoch(self, loader: Iterable[T]) -> Iterator[T]:
-        """Yield a loader's batches as one epoch, so that reports name the epoch and the dataset items."""
+        """Yield a loader's batches, to train or validate on, so that reports name the epoch and the items."""
         if self.stopped:
             return
-        self._drive(lambda driver: driver.start_epoch(self._n_epochs, loader))
         self._trackers[id(loader)] = tracker = track_items(loader)
-        self._loader, self._n_epochs = loader, self._n_epochs + 1
+        self._passes.append(current := _Pass(loader))
         try:
-            for self._number, batch in enumerate(loader):
-                yield batch
+            for current.number, current.batch in enumerate(loader):
+                yield current.batch
                 if self.stopped:
                     return
-            self._drive(lambda driver: driver.obey(driver.core.end_epoch()))
+            if current.number < 0:
+                self._drive(partial(self._start_epoch, current))
+            if current.trains:
+                self._drive(lambda driver: driver.obey(driver.core.end_epoch()))
         finally:
             tracker.close()
-            self._loader = None
+            self._passes.remove(current)
             self._trackers.pop(id(loader), None)
 
     def validate(
@@ -137,16 +149,28 @@ class Guard(Records, Misplaced):
             (loss if self._loop.scale.scaler is None else self._loop.scale.scaler.scale(loss)).backward()
             return loss.detach(), named
 
-        driver.begin(self._number, batch, lambda model, batch: _total(step(model, batch))[0], self._loader)
+        current = self._passes[-1] if self._passes else None
+        if current is not None and not current.trains:
+            self._start_epoch(current, driver)
+        self._number = self._number + 1 if current is None else current.number
+        driver.begin(self._number, batch, lambda *args: _total(step(*args))[0], current and current.loader)
         loss, named = driver.attempt(work) or (None, {})
         driver.check(loss, named)
         return None if driver.is_cancelled else loss
 
+    def _start_epoch(self, current: _Pass, driver: Driver) -> None:
+        driver.start_epoch(self._n_epochs, current.loader)
+        current.trains, self._n_epochs = True, self._n_epochs + 1
+
     def _validate(self, step: Step, batch: Any, driver: Driver) -> Any:
         work = partial(step, self._loop.model, batch)
-        result = driver.validate(batch, work, _named, lambda *args: _named(step(*args)), loader=None)
-        # A loop may validate on one rank alone, which can warn, but cannot end the fit for all.
-        driver.obey(driver.core.validation.end({}, together=self._settings.validation != "warn"))
+        current = self._passes[-1] if self._passes else _Pass(None)
+        # A loop may validate on other data ahead of its first training batch.
+        is_its_batch = not current.trains and (current.number > 0 or batch is current.batch)
+        place = Place(current.loader, current.number) if is_its_batch else Place()
+        result = driver.validate(batch, work, _named, lambda *args: _named(step(*args)), place)
+        # The ranks may validate different numbers of batches, or none.
+        driver.obey(driver.core.validation.end({}, together=False))
         return torch.tensor(torch.nan) if result is None else result
 
     def _drive(self, act: Callable[[Driver], T]) -> T:

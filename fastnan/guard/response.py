@@ -1,10 +1,13 @@
 """Answer trouble: gather the evidence, ask the policy, carry out its verdict, and record the incident."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastnan.diagnosis.record import Diagnosis, brief
+from torch import Tensor
+
+from fastnan.diagnosis.record import Diagnosis
 from fastnan.diagnosis.run import RunSoFar
 from fastnan.guard.examiner import Answer, Examiner
 from fastnan.guard.journal import Journal, noting
@@ -15,18 +18,18 @@ from fastnan.guard.rates import Rates
 from fastnan.guard.rollback import Checkpoints
 from fastnan.guard.spoiled_weights import explain_weights
 from fastnan.guard.step_check import Finding
-from fastnan.guard.watched_model import WatchedModel
+from fastnan.guard.watched_model import Switch, WatchedModel
 from fastnan.history import FailedBatch, Samples
 from fastnan.incident import Incident, Trigger
 from fastnan.reporting import advice
 from fastnan.reporting.log import say
 from fastnan.settings import Settings
 from fastnan.tensors.nested import copy_to_cpu, select_rows
+from fastnan.tensors.patching import shadowed
 from fastnan.tensors.ranks import Ranks
 
 # The ranks share their gradients, so a bad one shows on every rank and accuses none.
 _SHARED: tuple[Trigger, ...] = ("gradient", "huge_gradient", "loss_scale")
-_FEW_ITEMS = 8
 _IN_DATA = ("input", "target")
 
 
@@ -59,6 +62,7 @@ class Responder:
     def __init__(self, fit: Fit, checkpoints: Checkpoints | None) -> None:
         self._fit, self._checkpoints = fit, checkpoints
         self.spike_note: str | None = None  # of a recent spike that some rows are known to have caused
+        self._undone_switches: list[Switch] = []
 
     def cancel_batch(self, with_predictions: bool = True) -> None:
         """Put the running batch into the history, and undo it."""
@@ -70,7 +74,9 @@ class Responder:
         fit.journal.history.last_batch = FailedBatch(
             *copy_to_cpu((parts[:split], parts[split:], predictions))
         )
+        switches = fit.model.switches()
         fit.model.undo()
+        self._undone_switches = [switch for switch in switches if not switch.is_set()]
         fit.journal.count_skip()
 
     def to_batch(self, own: Finding | None, at_end: Verdict | None = None) -> Incident:
@@ -101,7 +107,8 @@ class Responder:
             evidence = evidence._replace(fails_when_sound=self._fails_when_sound(diagnosis, lead))
         verdict = at_end or fit.policy.decide(first.trigger, evidence)
         incident = self.located(fit.journal.incident(found[lead], verdict), diagnosis, at_fault)
-        incident = noting(incident, answers[lead].note, _small_batch(diagnosis, seen[lead].samples))
+        held = advice.for_small_batch(diagnosis, seen[lead].samples) if diagnosis else None
+        incident = noting(incident, answers[lead].note, held)
         incident = noting(incident, self._advice(verdict, evidence, diagnosis))
         incident = noting(incident, self._save(incident, answers[fit.ranks.own], lead, is_due))
         if lead == fit.ranks.own:
@@ -182,14 +189,19 @@ class Responder:
                 return Answer()
             if not is_due:
                 return Answer(reproduced=bool(fit.examiner.fails()))
-            if finding.trigger != "component":
-                return fit.examiner.diagnose()
-            parts = fit.loop.components
-            return fit.examiner.diagnose(
-                fit.loop.step_then(
-                    lambda: {k: part.sum() for k, part in parts(fit.settings.components).items()}
-                )
-            )
+            step = fit.loop.step_then(self._components) if finding.trigger == "component" else None
+            answer = fit.examiner.diagnose(step)
+            if answer.reproduced or not self._undone_switches:
+                return answer
+            # A callback may have set them for this batch, and not the forward pass.
+            with ExitStack() as stack:
+                for switch in self._undone_switches:
+                    stack.enter_context(shadowed(*switch))
+                return fit.examiner.diagnose(step)
+
+    def _components(self) -> dict[str, Tensor]:
+        parts = self._fit.loop.components(self._fit.settings.components)
+        return {name: part.sum() for name, part in parts.items()}
 
     def _fails_when_sound(self, diagnosis: Diagnosis | None, lead: int) -> bool:
         """Finite rows can be bad too. Then they, and not the others, fail under the sound weights."""
@@ -216,10 +228,11 @@ class Responder:
 
     def _save(self, incident: Incident, own: Answer, lead: int, was_replayed: bool) -> str | None:
         fit = self._fit
-        if fit.settings.save_dir is None or not was_replayed:
+        # Often only the first rank is given a folder, and gathering a sharded model takes them all.
+        if not (was_replayed and fit.ranks.any(fit.settings.save_dir is not None)):
             return None
         with fit.examiner.whole_model():
-            if not (own.diagnosis or (own.note and lead == fit.ranks.own)):
+            if fit.settings.save_dir is None or not (own.diagnosis or (own.note and lead == fit.ranks.own)):
                 return None
             try:
                 own_incident = replace(incident, diagnosis=own.diagnosis)
@@ -227,16 +240,6 @@ class Responder:
             except Exception as error:  # a full disk must not cost the run
                 say(f"could not save the incident in {fit.settings.save_dir}: {error}")
                 return "the incident could not be saved"
-
-
-def _small_batch(diagnosis: Diagnosis | None, samples: Sequence[Hashable]) -> str | None:
-    """Where no one row is at fault, as when every target is ignored, say which few items the batch held."""
-    if diagnosis is None or diagnosis.rows or diagnosis.phase == "parameter":
-        return None
-    are_few_items = 0 < len(samples) <= _FEW_ITEMS and isinstance(samples[0], int)
-    return (
-        f"the batch held dataset item{'s' * (len(samples) > 1)} {brief(samples)}" if are_few_items else None
-    )
 
 
 def _symptoms(finding: Finding) -> Hashable:

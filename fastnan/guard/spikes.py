@@ -17,6 +17,9 @@ _STRAY = 100
 # After so many large gradients in a row, with ordinary data, large is what the run has become.
 _NEW_LEVEL = 3
 
+# BatchNorm hides a sentinel from the gradient, and keeps its square in a running variance.
+STATISTICS_FACTOR = 100
+
 Suspicion = Literal["none", "spike", "follows a spike", "needs outliers"]
 
 
@@ -42,7 +45,9 @@ class GradientHistory:
         if norm <= FACTOR * (self.peak or self.usual):
             return "none"
         is_unfrozen = n_gradients > self._n_gradients
-        if norm <= FACTOR * self.usual or is_unfrozen or not self._opening or self._streak >= _NEW_LEVEL:
+        # A rare class may not have come yet in the opening batches.
+        factor = FACTOR if len(self._opening) == _OPENING else _STRAY
+        if norm <= factor * self.usual or is_unfrozen or not self._opening or self._streak >= _NEW_LEVEL:
             return "needs outliers"
         return "follows a spike" if self._streak else "spike"
 

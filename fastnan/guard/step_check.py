@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 import torch
@@ -36,6 +38,7 @@ class Reading(NamedTuple):
     alarm: bool
     n_gradients: float
     weight_norm: float  # of the weights that have a gradient; 0 unless it was asked for
+    buffer_norm: float = 0.0  # of the buffers that batches write to
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,14 @@ class StepCheck:
             numbers = [loss, *([] if scale is None else [scale]), *rest, *flags, *norms]
             first = len(numbers) - len(norms) + len(buffers)
             fold = _fold if self._ranks.count == 1 else self._fold_over_ranks
-            mean_loss, mean_scale, total, squares, weight_squares, n_gradients = fold(
-                numbers, first, first + len(gradients), count
+            mean_loss, mean_scale, total, squares, weight_squares, n_gradients, buffer_norm = fold(
+                numbers, first - len(buffers), first, first + len(gradients), count
             )
         mean_scale = 1.0 if scale is None else mean_scale
         grad_norm = math.sqrt(squares) / mean_scale if mean_scale else math.nan
         is_calm = math.isfinite(total) and grad_norm < _GRADIENT_LIMIT
-        return Reading(mean_loss, grad_norm, mean_scale, not is_calm, n_gradients, math.sqrt(weight_squares))
+        weight_norm = math.sqrt(weight_squares)
+        return Reading(mean_loss, grad_norm, mean_scale, not is_calm, n_gradients, weight_norm, buffer_norm)
 
     def look_closely(self, losses: Losses, scale: float) -> Finding | None:
         """Say what is wrong on this rank, or None after a false alarm."""
@@ -122,7 +126,7 @@ class StepCheck:
         flags = copies.alarms()
         busy = {name: buffer for name, buffer in buffers.items() if id(buffer) not in copies.resting}
         masks = (one for one in self._changes() if one.name in self._masks and one.name in busy)
-        flags += [torch.where(_newly_nonfinite(mask).any(), math.inf, 0.0) for mask in masks]
+        flags += [torch.where(_newly_nonfinite(mask), math.inf, 0.0) for mask in masks]
         return flags, [buffer for name, buffer in busy.items() if name not in self._masks]
 
     def _changes(self) -> list[BufferChange]:
@@ -132,21 +136,24 @@ class StepCheck:
         """Name the buffers whose norm says nothing, so that they are compared element by element."""
         return {name for name, _ in finite.suspects(list(self._model.modules.bindings().floats.items()))}
 
-    def _fold_over_ranks(self, numbers: list[Tensor], first: int, end: int, count: int) -> list[float]:
+    def _fold_over_ranks(
+        self, numbers: list[Tensor], start: int, first: int, end: int, count: int
+    ) -> list[float]:
         """As `_fold`, but on the device: the ranks may hold different numbers of tensors."""
         values = finite.stack_scalars(numbers).detach().float()
         squares, weights = values[first:end].square().sum(), values[end:].square().sum()
         if self._ranks.is_sharded:  # the shards' squares add up
             squares, weights = squares * self._ranks.count, weights * self._ranks.count
         folded = [values[0], values[1], values[:first].sum(), squares, weights, values.new_full((), count)]
-        return self._ranks.mean(torch.stack(folded))
+        return self._ranks.mean(torch.stack([*folded, values[start:first].sum()]))
 
 
-def _fold(numbers: list[Tensor], first: int, end: int, count: int) -> list[float]:
-    """Keep the first two, sum all before the gradients' norms, and sum the squares of those and the rest."""
+def _fold(numbers: list[Tensor], start: int, first: int, end: int, count: int) -> list[float]:
+    """Sum up the norms: the buffers' from `start`, the gradients' from `first`, the weights' from `end`."""
     read = finite.read(numbers)  # the host is quicker than further small operations
     gradients, weights = math.hypot(*read[first:end]), math.hypot(*read[end:])
-    return [read[0], read[1], sum(read[:first]), gradients * gradients, weights * weights, count]
+    folded = [read[0], read[1], sum(read[:first]), gradients * gradients, weights * weights, count]
+    return [*folded, sum(read[start:first])]
 
 
 def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage | None:
@@ -162,18 +169,30 @@ def _gradient_damage(name: str, gradient: Tensor, scale: float = 1.0) -> Damage 
 
 
 def _newly_nonfinite(change: BufferChange) -> Tensor:
+    """One flag, on the device: has the buffer gained a non-finite element, other than as a mask?"""
     now = stored_values(change.now)
     if change.before is None or change.before.shape != change.now.shape:
-        return now.isnan() | now.isposinf()  # a fresh buffer's -inf is a mask
+        # A fresh buffer's -inf is a mask.
+        return reduce(
+            torch.logical_or, ((part.isnan() | part.isposinf()).any() for part in finite.pieces(now))
+        )
     before = stored_values(change.before).to(now.device)
-    new = ~now.isfinite() & (now != before) & ~(now.isnan() & before.isnan())
+    olds = finite.pieces(before)
+    signs = map(partial(_signs, olds[0].flatten()[:1]), olds, finite.pieces(now))
+    is_new, has_finite, was_filled, changed_more = reduce(lambda a, b: tuple(map(or_, a, b)), signs)
     # A mask fills a blank buffer, holds only zeros, or leaves the rest alone; a running statistic does not.
-    was_blank = (before == before.flatten()[:1]).all() & (now.isfinite() | now.isneginf()).all()
-    is_mask = now.isfinite().any() & (was_blank | (now.isneginf() | (now == 0) | (now == before)).all())
-    return new & ~is_mask
+    return is_new & ~(has_finite & ~(was_filled & changed_more))
+
+
+def _signs(blank: Tensor, before: Tensor, now: Tensor) -> tuple[Tensor, ...]:
+    is_finite, is_masked, has_changed = now.isfinite(), now.isneginf(), now != before
+    return (
+        (~is_finite & has_changed & ~(now.isnan() & before.isnan())).any(),
+        is_finite.any(),
+        ((before != blank) | ~(is_finite | is_masked)).any(),
+        (has_changed & ~is_masked & (now != 0)).any(),
+    )
 
 
 def _buffer_damage(change: BufferChange) -> Damage | None:
-    return (
-        Damage(change.name, *finite.count_nonfinite(change.now)) if _newly_nonfinite(change).any() else None
-    )
+    return Damage(change.name, *finite.count_nonfinite(change.now)) if _newly_nonfinite(change) else None

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from fastnan.tensors.torch_internals import is_in_join
+
 _GUARDS = {
     "fastai": "a fastai Learner takes learn.fit(..., cbs=NanGuard())",
     "lightning": "Lightning takes Trainer(callbacks=[LightningGuard()])",
@@ -35,6 +37,8 @@ def refuse(what: str, why: str) -> NoReturn:
 def refuse_unsupported(parts: Iterable[object], can_roll_back: bool = False) -> None:
     """Look at a loop's model, strategy and optimizers, under any wrappers of the last."""
     for part in parts:
+        if is_in_join(part):
+            refuse("DDP's join()", "all ranks decide on each batch together, so give each the same number")
         for kind in type(part).__mro__:
             for name, (what, why) in _UNSUPPORTED.items():
                 is_theirs = name in kind.__name__ or name.lower() == kind.__module__.partition(".")[0]

@@ -5,7 +5,7 @@ from fastnan.guard.journal import noting
 from fastnan.guard.policy import Evidence
 from fastnan.guard.response import Fit, Responder
 from fastnan.guard.runaway import BLOCK, LossTrend
-from fastnan.guard.spikes import GradientHistory, Suspicion
+from fastnan.guard.spikes import STATISTICS_FACTOR, GradientHistory, Suspicion
 from fastnan.guard.step_check import Finding, Reading
 from fastnan.incident import Incident
 from fastnan.reporting import advice
@@ -21,6 +21,7 @@ class TrendWatch:
         self._fit, self._responder, self._norms, self._trend = fit, responder, norms, trend
         self._looks_for_spikes = fit.settings.spikes != "off"
         self._pending_norm = 0.0  # of the gradients accumulated before this batch
+        self._buffer_norm = 0.0  # after the last batch that trained
         self._usual_before_spike, self._calm_batches = 0.0, 0
         self._began_with_spike = self._is_spike_pending = False
 
@@ -29,9 +30,13 @@ class TrendWatch:
         pending = self._pending_norm if self._fit.model.has_gradients else 0.0
         # Under accumulation an earlier batch's spike is still in the sum, and is not this batch's.
         suspicion = self._norms.judge(reading.grad_norm - pending, reading.n_gradients)
-        if self._looks_for_spikes and suspicion != "none" and (spike := self._spike(reading, suspicion)):
-            if spike.action != "warn":
-                return spike
+        spike = self._spike(reading, suspicion) if self._looks_for_spikes and suspicion != "none" else None
+        has_leapt = reading.buffer_norm > STATISTICS_FACTOR * max(self._buffer_norm, 1.0)
+        leap = self._leap(reading) if has_leapt and self._looks_for_spikes and spike is None else None
+        if (found := spike or leap) is not None and found.action != "warn":
+            return found
+        self._buffer_norm = reading.buffer_norm
+        if spike is not None:
             self._pending_norm, self._is_spike_pending = reading.grad_norm, True
             return None
         self._pending_norm = reading.grad_norm
@@ -68,6 +73,25 @@ class TrendWatch:
         incident = self._responder.to_run(Finding("runaway", reading.loss), note)
         return None if only_warns else incident
 
+    def _leap(self, reading: Reading) -> Incident | None:
+        """Answer running statistics that have leapt, if a few absurd values account for it."""
+        fit = self._fit
+        own = fit.examiner.outliers(needs_scale=True)
+        seen = fit.ranks.gather((own, fit.model.leapt_buffers(STATISTICS_FACTOR) if own else ()))
+        if not (at_fault := [rank for rank, (_, buffers) in enumerate(seen) if buffers]):
+            return None
+        diagnosis, buffers = seen[at_fault[0]]
+        if fit.ranks.own == at_fault[0]:
+            self._responder.keep_samples(diagnosis)
+        notes = [advice.LEAPT_STATISTICS]
+        if fit.policy.only_warns("spike"):
+            notes.append(advice.for_spike(fit.loop.words))
+        else:
+            self._responder.cancel_batch()
+            fit.policy.count_bad(dirty=True)
+        incident = self._decided(Finding("spike", reading.loss, buffers=buffers), notes, born_in_data=True)
+        return fit.journal.record(self._responder.located(incident, diagnosis, at_fault))
+
     def _spike(self, reading: Reading, suspicion: Suspicion) -> Incident | None:
         """Look into a large gradient, and answer it. None if it turns out to be no spike."""
         fit = self._fit
@@ -96,6 +120,7 @@ class TrendWatch:
             if fit.ranks.own == at_fault[0]:
                 self._responder.keep_samples(diagnosis)
         incident = self._responder.located(self._answer(reading, diagnosis), diagnosis, at_fault)
+        incident = noting(incident, advice.for_small_batch(diagnosis, samples))
         is_aftermath = incident.action == "warn" and suspicion == "follows a spike" and not rows
         return incident if is_aftermath else fit.journal.record(incident, symptoms, samples, is_replayed)
 
@@ -114,6 +139,10 @@ class TrendWatch:
             if responder.spike_note is None:
                 fit.run.spike, self._usual_before_spike = fit.journal.position, norms.usual
                 responder.spike_note = advice.after_spike(fit.journal.position, diagnosis)
-        verdict = fit.policy.decide("spike", Evidence(born_in_data=blames_rows))
-        incident = noting(fit.journal.incident(Finding("spike", reading.loss), verdict), *notes)
-        return responder.carry_out(incident, verdict)
+        return self._decided(Finding("spike", reading.loss), notes, blames_rows)
+
+    def _decided(self, finding: Finding, notes: list[str], born_in_data: bool) -> Incident:
+        verdict = self._fit.policy.decide("spike", Evidence(born_in_data))
+        return self._responder.carry_out(
+            noting(self._fit.journal.incident(finding, verdict), *notes), verdict
+        )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,18 @@ from fastnan.tensors.buffer_copies import BufferCopies
 from fastnan.tensors.interrupts import uninterrupted
 from fastnan.tensors.sharding import reshard
 from fastnan.tensors.snapshot import ModuleList, Snapshot
+
+
+class Switch(NamedTuple):
+    """One attribute, such as a temperature or a phase, with a value of it."""
+
+    owner: Any
+    name: str
+    value: int | float | str
+
+    def is_set(self) -> bool:
+        """Does the attribute hold this very value?"""
+        return vars(self.owner).get(self.name) is self.value
 
 
 class WatchedModel:
@@ -91,13 +104,28 @@ class WatchedModel:
         if self.start is None:
             yield
             return
-        present = Snapshot(ModuleList(*self._loop.roots(), others=self._loop.stateful_objects()))
-        try:
-            self.start.restore()
-            yield
-        finally:
-            with uninterrupted():
-                present.restore()
+        with self.copies.lent():
+            present = Snapshot(ModuleList(*self._loop.roots(), others=self._loop.stateful_objects()))
+            try:
+                self.start.restore()
+                yield
+            finally:
+                with uninterrupted():
+                    present.restore()
+
+    def switches(self) -> list[Switch]:
+        """The plain numbers, flags and words that the user's modules and loss hold now."""
+        owners = (*self.modules.custom, *self.modules.others)
+        held = (Switch(owner, *item) for owner in owners for item in vars(owner).items())
+        return [switch for switch in held if isinstance(switch.value, int | float | str)]
+
+    def leapt_buffers(self, factor: float) -> tuple[Damage, ...]:
+        """The running statistics that the running batch has made so many times larger."""
+        changes = self.start.float_buffers() if self.start is not None else ()
+        pairs = {one.name: [one.before, one.now] for one in changes if "running_" in one.name}
+        norms = {name: finite.read_norms([t for t in pair if t is not None]) for name, pair in pairs.items()}
+        leapt = (name for name, sizes in norms.items() if sizes[-1] > factor * max(sizes[0], 1.0))
+        return tuple(Damage(name, 0, 0, norms[name][-1]) for name in leapt)
 
     def clear_gradients(self) -> None:
         """Zero the gradients."""

@@ -1,8 +1,8 @@
 """What a user can do about the run, beyond the diagnosis's own hint."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from fastnan.diagnosis.record import Diagnosis, brief, printable
 from fastnan.incident import Damage, list_damage
@@ -11,15 +11,22 @@ ANOMALY_MODE = (
     "anomaly mode is on: it slows every step, and torch will raise at a NaN before the guard can skip it. "
     "The guard finds the line without it."
 )
+OWN_COLLECTIVES = (
+    "fastnan: one rank cannot skip this batch, since the step calls collectives that the others may wait in"
+)
+LEAPT_STATISTICS = "training does not feel such statistics, but validation and predictions rest on them"
+FINITE_TOTALS = "what the trainer reports of the whole pass is finite, so no tracker will notice"
 NO_BATCHES = (
     "so nothing was trained: the training set is empty, or smaller than the batch size under drop_last"
 )
 SPOILED_BUFFERS = (
     "training may not notice, but validation and predictions will: reload a sound checkpoint, or reset them"
 )
+_FEW_ITEMS = 8
 # What a tracker does in an epoch whose value is NaN, by its class or a base of it.
 _TRACKERS = {
     "SaveModelCallback": "will not save this epoch",
+    "Trainer": "will not take this checkpoint for the best",
     "ModelCheckpoint": "will rank this checkpoint last",
     "EarlyStoppingCallback": "counts it as no improvement, and will stop the fit when its patience is over",
     "EarlyStopping": "will stop the fit, at once under its default check_finite",
@@ -53,6 +60,16 @@ def for_dirty_data(words: Words, diagnosis: Diagnosis | None, n_bad: int, n_rows
     return f"{words.find_items}, and {words.drop_rows}" if can_drop else words.find_items
 
 
+def for_small_batch(diagnosis: Diagnosis | None, samples: Sequence[Hashable]) -> str | None:
+    """Where no one row is at fault, as when every target is ignored, say which few items the batch held."""
+    if diagnosis is not None and (diagnosis.rows or diagnosis.phase == "parameter"):
+        return None
+    are_few_items = 0 < len(samples) <= _FEW_ITEMS and isinstance(samples[0], int)
+    return (
+        f"the batch held dataset item{'s' * (len(samples) > 1)} {brief(samples)}" if are_few_items else None
+    )
+
+
 def for_spoiled_state(words: Words, state: Sequence[Damage]) -> str:
     """Name the optimizer's tensors that were NaN before the fit."""
     held = f"its state held NaN at the start of the fit, in {list_damage(state)}"
@@ -81,14 +98,19 @@ def for_rollback(label: str, averages: Mapping[str, bool]) -> list[str]:
     )
 
 
-def for_trackers(callbacks: Iterable[Any], values: Mapping[str, float]) -> list[str]:
-    """Say what the callbacks that follow these non-finite values will now do."""
+def for_mended_state(names: Sequence[str]) -> str:
+    """Say what a validation batch left non-finite in the model."""
+    return printable(f"it left {brief(names)} non-finite, so the earlier state was put back after the pass")
+
+
+def for_trackers(trackers: Iterable[tuple[type, str]], values: Mapping[str, float]) -> list[str]:
+    """Say what the trackers of these non-finite values will now do, given each one's class and value."""
     lines = []
-    for callback in callbacks:
-        name, kinds = vars(callback).get("monitor"), (kind.__name__ for kind in type(callback).__mro__)
-        if isinstance(name, str) and name in values and not vars(callback).get("every_epoch"):
+    for tracker, name in trackers:
+        if name in values:
+            kinds = (kind.__name__ for kind in tracker.__mro__)
             # An infinity may be the best value there is.
             is_worst = math.isnan(values[name]) or (values[name] > 0 and "loss" in name)
             does = next((_TRACKERS[kind] for kind in kinds if kind in _TRACKERS and is_worst), "sees it")
-            lines.append(printable(f"{type(callback).__name__} follows {name}: it {does}"))
-    return lines or ["nothing is dropped, so any tracker of the best model or of early stopping sees it"]
+            lines.append(printable(f"{tracker.__name__} follows {name}: it {does}"))
+    return lines or ["any tracker of the best model or of early stopping will see this value"]

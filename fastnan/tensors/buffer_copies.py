@@ -1,7 +1,9 @@
 """Copy buffers and write them back, whatever their dtype and strides."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from fastnan.tensors.torch_internals import as_plain_tensors, copy_many, write_c
 # Up to this size a copy costs less than finding out whether one is needed.
 SMALL = 2**14
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LENT: ContextVar[Mapping[int, Tensor] | None] = ContextVar("lent copies", default=None)
 
 
 def can_copy(tensor: Tensor) -> bool:
@@ -26,6 +29,14 @@ def copy_of(tensor: Tensor, device: str | None = None) -> Tensor:
     values = _unexpanded(tensor.detach())
     copy = values.clone() if device is None else values.to(device, copy=True)
     return copy if copy.shape == tensor.shape else copy.expand(tensor.shape)
+
+
+def borrowed_or_copied(buffer: Tensor) -> Tensor:
+    """Copy a buffer, unless `BufferCopies.lent` has a copy of the same value."""
+    copy = (_LENT.get() or {}).get(id(buffer)) if buffer.numel() > SMALL else None
+    if copy is None or (copy.shape, copy.dtype, copy.device) != (buffer.shape, buffer.dtype, buffer.device):
+        return copy_of(buffer)
+    return copy_of(buffer) if hasattr(buffer, "to_local") or differs(buffer, copy) else copy
 
 
 def write_back(tensor: Tensor, saved: Tensor) -> None:
@@ -112,6 +123,15 @@ class BufferCopies:
             for copies, originals in self._groups:
                 copy_many(copies, originals)
         return self._copies
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Let the snapshots taken in this block share the copies. None of them may outlive it."""
+        token = _LENT.set(self._copies)
+        try:
+            yield
+        finally:
+            _LENT.reset(token)
 
     def wake_written(self, by_checksum: bool = False) -> None:
         """From now on, copy the resting buffers that were written to. Checksums cost a sync each."""

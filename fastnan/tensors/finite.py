@@ -10,6 +10,7 @@ from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms
 from fastnan.tensors.values import stored_values
 
 _TINY = 2**10
+_PIECE = 2**20
 _PLAIN = (Tensor, torch.nn.Parameter)
 _READY_DTYPES = frozenset((torch.float32, torch.float64, torch.bfloat16))
 
@@ -87,8 +88,13 @@ def overflow_limit(dtype: torch.dtype) -> float:
 
 def count_nonfinite(tensor: Tensor) -> tuple[int, int]:
     """Count the NaNs and the infinities."""
-    values = stored_values(tensor)
-    return int(values.isnan().sum()), int(values.isinf().sum())
+    parts = pieces(stored_values(tensor))
+    return int(sum(part.isnan().sum() for part in parts)), int(sum(part.isinf().sum() for part in parts))
+
+
+def pieces(values: Tensor) -> Sequence[Tensor]:
+    """Split a large tensor, so that the masks of a close look take little memory."""
+    return [values] if values.numel() <= _PIECE else values.flatten().split(_PIECE)
 
 
 def exact_norm(tensor: Tensor) -> float:

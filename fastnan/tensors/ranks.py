@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastnan.tensors.sharding import is_sharded
-from fastnan.tensors.torch_internals import BACKWARD_CODE, await_gradients, uncompiled
+from fastnan.tensors.torch_internals import BACKWARD_CODE, await_gradients, begin_forward, uncompiled
 
 T = TypeVar("T")
 PARALLEL_WRAPPERS = (DistributedDataParallel, DataParallel)
@@ -39,18 +39,23 @@ class Ranks:
         return self._ddp is not None and self.count > 1 and self._ddp.require_backward_grad_sync
 
     def can_join_backward(self, error: BaseException) -> bool:
-        """After this error, is averaging every gradient all that the ranks still have to do together?"""
+        """After this error, can the model itself still be brought in step with the other ranks?"""
         in_backward = any(frame.f_code is BACKWARD_CODE for frame, _ in walk_tb(error.__traceback__))
         if self._ddp is None or in_backward:
             return False
         return not any(isinstance(module, nn.SyncBatchNorm) for module in self._ddp.modules())
 
-    def join_backward(self) -> None:
-        """Meet the other ranks' backward pass, with zero gradients, after a forward pass that raised."""
+    def join_backward(self, has_begun: bool, n_calls_left: int) -> None:
+        """After a step that raised, meet the others in their calls of the model and their backward pass."""
         assert self._ddp is not None
         with torch.enable_grad():
             parts = [weight.sum().real.float() for weight in self._ddp.parameters() if weight.requires_grad]
-            await_gradients(self._ddp, 0 * torch.stack(parts).sum()).backward()
+            loss = 0 * torch.stack(parts).sum()
+            loss = await_gradients(self._ddp, loss) if has_begun else loss
+            for _ in range(n_calls_left):
+                begin_forward(self._ddp)
+                loss = await_gradients(self._ddp, loss)
+            loss.backward()
 
     def average_gradients(self) -> None:
         """Do for accumulated gradients what a backward pass would have done."""

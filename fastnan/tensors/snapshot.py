@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fastnan.tensors.buffer_copies import BufferCopies, can_copy, copy_of, write_back
+from fastnan.tensors.buffer_copies import BufferCopies, borrowed_or_copied, can_copy, copy_of, write_back
 from fastnan.tensors.torch_internals import buffer_slots, child_slots, own_attributes
 
 # Past these sizes an attribute is data, such as a vocabulary or a graph, and too dear to copy every step.
@@ -22,10 +22,12 @@ class Bindings:
     def __init__(self, names: dict[nn.Module, str], unbuilt: list[nn.Module]) -> None:
         self.unbuilt = unbuilt
         # A lazy module cannot go back to being unbuilt, so it is left out.
-        self.slots = {module: dict(buffer_slots(module).items()) for module in names if module not in unbuilt}
+        # A module is never looked up or compared: a torchmetrics metric's hash changes, and its `==` is true.
+        built = [(module, path) for module, path in names.items() if id(module) not in map(id, unbuilt)]
+        self.slots = {module: dict(buffer_slots(module).items()) for module, _ in built}
         named = [
-            (f"{names[module]}.{name}".lstrip("."), buffer)
-            for module, slots in self.slots.items()
+            (f"{path}.{name}".lstrip("."), buffer)
+            for (_, path), slots in zip(built, self.slots.values(), strict=True)
             for name, buffer in slots.items()
             if buffer is not None and can_copy(buffer)
         ]
@@ -159,7 +161,15 @@ class Snapshot:
             [*self._bindings.slots, *modules.others], [*modules.custom, *modules.others], device
         )
         buffers = self._bindings.tensors
-        self._values = copies.refresh(buffers) if copies else {id(b): copy_of(b, device) for b in buffers}
+        if copies:
+            self._values = copies.refresh(buffers)
+        else:
+            self._values = {id(b): copy_of(b, device) if device else borrowed_or_copied(b) for b in buffers}
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        """The buffers whose values it holds."""
+        return self._bindings.tensors
 
     def restore(self) -> None:
         """Put everything back, in value and in binding. May be called many times."""

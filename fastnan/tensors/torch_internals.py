@@ -67,6 +67,16 @@ def forward_hook_tables(module: nn.Module) -> list[MutableMapping[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def begin_forward(wrapper: Any) -> None:
+    """Do what DDP does with the other ranks ahead of a forward pass, such as sharing the buffers."""
+    wrapper._pre_forward(None)
+
+
+def is_in_join(part: object) -> bool:
+    """Is this a DDP wrapper inside `join`, whose ranks may run out of batches one by one?"""
+    return isinstance(part, nn.parallel.DistributedDataParallel) and bool(part._join_config.enable)
+
+
 def await_gradients(wrapper: Any, loss: Tensor) -> Tensor:
     """Tell DDP that its forward pass ended in this loss, so that the backward pass meets the other ranks."""
     awaited: Tensor = wrapper._post_forward(loss)

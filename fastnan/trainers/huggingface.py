@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from fastnan.guard.driver import Place
 from fastnan.guard.support import framework_of, wrong_trainer
 from fastnan.guard.trainer_guard import TrainerGuard
 from fastnan.incident import Action
@@ -53,7 +54,8 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
         trainer, self._loader = self._trainer, parts["train_dataloader"]
         stop, scaler = partial(setattr, control, "should_training_stop", True), trainer.accelerator.scaler
         callbacks = trainer.callback_handler.callbacks
-        self._start(trainer.model_wrapped, [trainer.optimizer], scaler, trainer, callbacks, stop)
+        driver = self._start(trainer.model_wrapped, [trainer.optimizer], scaler, trainer, callbacks, stop)
+        driver.loop.other_trackers, self._epoch = internals.trackers(trainer), -1
         self._track(self._loader)
         self._losses = internals.LoggedLosses(self._settings.show_skipped)
         self._undo.callback(wrap(trainer, "log", self._losses.log))
@@ -62,7 +64,9 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._number = internals.batches_done(self._trainer, self._loader) - 1
-        self._start_epoch(int((state.epoch or 0) + 1e-9), self._loader)
+        # Where the loader has no length, the Trainer's own count is a share of all the steps.
+        self._epoch = max(self._epoch + 1, int((state.epoch or 0) + 1e-9))
+        self._start_epoch(self._epoch, self._loader)
 
     def on_pre_optimizer_step(self, *arguments: Any, **parts: Any) -> None:
         self._steps = self._driver.before_step()
@@ -88,8 +92,9 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
         driver.loop.amend = partial(internals.with_ignored_targets, [*rest, *options.values()])
         driver.begin(self._number, inputs, replay, self._loader)
         driver.core.before_gradients()
+        self._losses.begin_batch()
         driver.check(loss := driver.attempt(partial(run, model, inputs, *rest, **options)))
-        self._losses.count(driver.is_cancelled)
+        self._losses.end_batch(driver.is_cancelled)
         return torch.zeros((), device=self._trainer.args.device) if driver.is_cancelled else loss
 
     def _get_eval_dataloader(self, run: Run, *arguments: Any, **options: Any) -> Any:
@@ -97,7 +102,8 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
         return self._eval_loader
 
     def _prediction_step(self, run: Run, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
-        work, loader = partial(run, model, inputs, *rest, **options), vars(self).get("_eval_loader")
+        work, place = partial(run, model, inputs, *rest, **options), Place(vars(self).get("_eval_loader"))
+        self._driver.loop.amend = partial(internals.with_ignored_labels, inputs)
         again = internals.evaluation_replay_of(self._trainer, run)
-        result = self._driver.validate(inputs, work, lambda result: {"loss": result[0]}, again, loader)
+        result = self._driver.validate(inputs, work, lambda result: {"loss": result[0]}, again, place)
         return result or (torch.full((), torch.nan, device=self._trainer.args.device), None, None)

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.overrides import TorchFunctionMode
+from transformers import EarlyStoppingCallback, Trainer
 
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.diagnosis.replay.replayer import Step
@@ -24,6 +28,7 @@ _SUPPORTED = (
     "MULTI_MUSA",
     "MULTI_HPU",
 )
+_FOLLOW_THE_METRIC = (Trainer, EarlyStoppingCallback, ReduceLROnPlateau)
 _NAMES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron"}
 
 
@@ -49,6 +54,15 @@ def batches_done(trainer: Any, loader: Any) -> int:
         return 0
 
 
+def trackers(trainer: Any) -> list[tuple[type, str]]:
+    """The Trainer, its early stopping and a plateau schedule all follow one metric."""
+    if (name := trainer.args.metric_for_best_model) is None:
+        return []
+    followers = (trainer, trainer.lr_scheduler, *trainer.callback_handler.callbacks)
+    kinds = (type(one) for one in followers if isinstance(one, _FOLLOW_THE_METRIC))
+    return [(kind, f"eval_{name.removeprefix('eval_')}") for kind in kinds]
+
+
 def leave_out_next_step(trainer: Any) -> None:
     """Make the optimizer's next step do nothing."""
 
@@ -67,14 +81,24 @@ class LoggedLosses:
     def __init__(self, show_skipped: bool) -> None:
         self._show_skipped = show_skipped
         self._counts = {"loss": [0, 0], "train_loss": [0, 0]}  # healthy and skipped batches
+        self._held: list[Callable[[], Any]] | None = None
 
-    def count(self, is_skipped: bool) -> None:
-        """Note one batch."""
+    def begin_batch(self) -> None:
+        """Hold back what a subclass logs in its step, until the batch is known to be sound."""
+        self._held = []
+
+    def end_batch(self, is_skipped: bool) -> None:
+        """Count the batch, and pass its logs on or drop them."""
+        held, self._held = self._held, None
+        for log in held if held and not is_skipped else ():
+            log()
         for counts in self._counts.values():
             counts[is_skipped] += 1
 
     def log(self, run: Callable[..., Any], logs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         """Correct a record of training, and add the count of skips."""
+        if self._held is not None:
+            return self._held.append(partial(run, logs, *arguments, **options))
         n_skipped = self._counts["train_loss"][1]
         for name in self._counts.keys() & logs.keys():
             healthy, skipped = self._counts[name]
@@ -93,7 +117,10 @@ class LoggedLosses:
 def with_ignored_targets(arguments: Sequence[Any], diagnosis: Diagnosis, n_rows: int) -> Diagnosis:
     """The Trainer counts the targets before the step, so a replay cannot see why it divides by 0."""
     count = next(iter(arguments), None)
-    if diagnosis.op != "div" or "num_items" not in (diagnosis.source or "") or count is None or count != 0:
+    is_trainers = (
+        "num_items" in (diagnosis.source or "") or "transformers" in Path(diagnosis.file or "").parts
+    )
+    if diagnosis.op != "div" or not is_trainers or count is None or count != 0:
         return diagnosis
     return replace(
         diagnosis,
@@ -102,6 +129,14 @@ def with_ignored_targets(arguments: Sequence[Any], diagnosis: Diagnosis, n_rows:
         rows=tuple(range(n_rows)),
         rule=None,
         fix_tried=False,
+    )
+
+
+def with_ignored_labels(inputs: Any, diagnosis: Diagnosis, n_rows: int) -> Diagnosis:
+    """The same for a validation batch, whose count the Trainer does not pass on."""
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    return with_ignored_targets(
+        [(labels != -100).sum()] if isinstance(labels, Tensor) else [], diagnosis, n_rows
     )
 
 

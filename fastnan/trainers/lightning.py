@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastnan.guard.driver import Driver
+from fastnan.guard.driver import Driver, Place
 from fastnan.guard.support import refuse_unsupported
 from fastnan.guard.trainer_guard import TrainerGuard
 from fastnan.tensors.patching import wrap
@@ -32,11 +32,10 @@ class LightningGuard(TrainerGuard, *internals.CALLBACK_BASES):  # type: ignore[m
             self._undo.callback(wrap(trainer.strategy, "process_dataloader", self._tracked))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        scaler, stop = (
-            getattr(trainer.precision_plugin, "scaler", None),
-            partial(setattr, trainer, "should_stop", True),
-        )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        stop = partial(internals.stop, trainer, self._undo)
         driver = self._start(trainer.model, trainer.optimizers, scaler, pl_module, trainer.callbacks, stop)
+        driver.loop.other_trackers = internals.scheduler_trackers(trainer)
         _Wrappers(trainer, driver, self._settings.show_skipped, self._undo)
         self.on_train_epoch_start(trainer, pl_module)  # a fit resumed in mid-epoch gets no such event
 
@@ -64,7 +63,9 @@ class _Wrappers:
     def __init__(self, trainer: Any, driver: Driver, show_skipped: bool, undo: ExitStack) -> None:
         self._trainer, self._driver, self._show_skipped = trainer, driver, show_skipped
         self._last_outputs = {"loss": torch.zeros(())}
+        self._place = Place()
         undo.callback(internals.wrap_batches(trainer, self._batch))
+        undo.callback(internals.follow_validation(trainer, partial(setattr, self, "_place")))
         for name in ("training_step", "backward", "optimizer_step", "validation_step"):
             undo.callback(wrap(trainer.strategy, name, getattr(self, name)))
 
@@ -85,8 +86,8 @@ class _Wrappers:
     def training_step(self, run: Run, *arguments: Any) -> Any:
         output = self._driver.attempt(partial(run, *arguments))
         self._loss = internals.named_values(output, {}).get("loss")
-        if self._loss is None:
-            self._driver.check(None)
+        if self._loss is None or internals.skips_backward(self._trainer):
+            self._driver.check(self._loss)
         return torch.zeros((), requires_grad=True) if self._driver.is_cancelled else output
 
     def backward(self, run: Run, *arguments: Any, **options: Any) -> Any:
@@ -111,10 +112,6 @@ class _Wrappers:
         trainer, logs = self._trainer, internals.Logs(self._trainer)
         again = internals.replay_of(trainer, "validation_step", rest)
         try:
-            work, values = (
-                partial(run, batch, *rest),
-                lambda output: internals.named_values(output, logs.values()),
-            )
-            return self._driver.validate(batch, work, values, again, trainer.val_dataloaders)
+            return self._driver.validate(batch, partial(run, batch, *rest), logs.named, again, self._place)
         finally:
             logs.close(pass_on=True)

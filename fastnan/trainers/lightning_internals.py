@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastnan.guard.driver import Place
 from fastnan.guard.support import refuse
 from fastnan.tensors.patching import shadow, shadowed, wrap
 
@@ -40,6 +42,36 @@ def wrap_batches(
     return wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "run", run_batch)
 
 
+def follow_validation(trainer: Any, note: Callable[[Place], None]) -> Callable[[], None]:
+    """Tell where each validation batch is from, ahead of its step, and return the undo."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+
+    def run_batch(run: Callable[..., Any], batch: Any, number: int, index: int, *rest: Any) -> Any:
+        loaders = loop._combined_loader.flattened
+        if len(loaders) == 1 or loop._is_sequential:
+            note(Place(loaders[index], number, f"validation loader {index}" if len(loaders) > 1 else None))
+        return run(batch, number, index, *rest)
+
+    return wrap(loop, "_evaluation_step", run_batch)
+
+
+def skips_backward(trainer: Any) -> bool:
+    """Is this a pass without gradients, as when weight averaging renews BatchNorm's statistics?"""
+    return bool(trainer.fit_loop._skip_backward)
+
+
+def stop(trainer: Any, undo: ExitStack) -> None:
+    """End the fit, which `min_epochs` and `min_steps` would otherwise prolong."""
+    trainer.should_stop = True
+    undo.callback(shadow(trainer.fit_loop, "min_epochs", 0))
+    undo.callback(shadow(trainer.fit_loop.epoch_loop, "min_steps", None))
+
+
+def scheduler_trackers(trainer: Any) -> list[tuple[type, str]]:
+    """The schedulers that follow a logged value."""
+    return [(type(one.scheduler), one.monitor) for one in trainer.lr_scheduler_configs if one.monitor]
+
+
 class Logs:
     """What the module logs during one batch, held back until the batch is known to be sound."""
 
@@ -47,9 +79,9 @@ class Logs:
         self._results, self._calls = trainer._results, list[tuple[tuple[Any, ...], dict[str, Any]]]()
         self._undo = shadow(self._results, "log", self._hold)
 
-    def values(self) -> dict[str, Any]:
-        """The values, by name."""
-        return {name: value for (_, name, value), _ in self._calls}
+    def named(self, output: Any) -> dict[str, Any]:
+        """The values by name, with the loss in the step's output."""
+        return named_values(output, {name: value for (_, name, value), _ in self._calls})
 
     def close(self, pass_on: bool) -> None:
         """Stop holding them back, and log them or drop them."""
@@ -71,7 +103,8 @@ def named_values(output: Any, logged: Mapping[str, Any]) -> dict[str, Any]:
 def replay_of(trainer: Any, hook: str, rest: Sequence[Any]) -> Callable[[Any, Any], dict[str, Any]]:
     """A step that runs one of the module's hooks in the fit's precision, and logs nothing."""
 
-    def step(module: Any, batch: Any) -> dict[str, Any]:
+    def step(model: Any, batch: Any) -> dict[str, Any]:
+        module = trainer.lightning_module  # `model` may be a wrapper around it
         logged: dict[str, Any] = {}
 
         def log(name: str, value: Any, *arguments: Any, **options: Any) -> None:

@@ -116,7 +116,8 @@ class Replayer:
         self, batch: Any, observer: Observer | None, backward: bool, setting: Setting, reading: Reading | None
     ) -> Iterator[Failure | None]:
         while True:
-            sandbox, window = Sandbox(observer.run if observer else None), Window()
+            sandbox = Sandbox(observer.run if observer else None, self._isolation.snapshot.buffers)
+            window = Window()
             with uninterrupted(), self._isolation.replaying(), setting(), ExitStack() as stack:
                 stack.callback(sandbox.undo)
                 stack.enter_context(warnings.catch_warnings(action="ignore"))

@@ -1,11 +1,11 @@
 """The dispatch mode under which every replay runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from fastnan.diagnosis.replay.operators import Operator, describe, devices_of, tensors_among
 from fastnan.tensors.randomness import RandomState
@@ -25,10 +25,14 @@ class Sandbox(DispatchMode):
     That protects weights, and tensors that only the step can reach, without copying the ones left alone.
     """
 
-    def __init__(self, runner: Runner | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner | None = None,
+        restored: Iterable[Tensor] = (),  # by the caller, so that they need no second copy
+    ) -> None:
         super().__init__()
         self._runner = runner
-        self._free_to_write: set[int] = set()
+        self._free_to_write = {storage_id(tensor) for tensor in restored if _fills_its_memory(tensor)}
         self._originals: list[tuple[UntypedStorage, UntypedStorage]] = []
         self._rewinds: list[Callable[[], Any]] = []
         self._drawn_on = {torch.device("cpu")}
@@ -78,3 +82,8 @@ class Sandbox(DispatchMode):
             storage, original = self._originals.pop()
             if storage.nbytes() == original.nbytes():
                 storage.copy_(original)
+
+
+def _fills_its_memory(tensor: Tensor) -> bool:
+    is_plain = dense(tensor) is tensor and tensor.is_contiguous()
+    return is_plain and tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -1,12 +1,18 @@
 """Buffers and batches of every make are restored, and large ones are copied only if they change."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fastnan import Guard
+from fastnan.diagnosis.replay.sandbox import Sandbox
+from fastnan.tensors import buffer_copies
 from fastnan.tensors.buffer_copies import SMALL
 from tests.runtime.counting import LargeOutputs
 from tests.runtime.learners import (
@@ -156,3 +162,42 @@ def test_a_layer_built_in_mid_epoch(action, text):
         return Fit(batches, nn.Sequential(BuiltLate(), nn.Linear(4, 1))).run("plain", action=action)
 
     assert_identical(fit(pattern(text)).state(), fit(without_bad(text)).state())
+
+
+@pytest.mark.parametrize("value", [NAN, -99999.0])
+def test_a_replay_adds_no_copy_of_a_buffer(value):
+    writes = value != value  # a spike is replayed while the batch still holds its own state
+    model = Holder(torch.zeros(LARGE), lambda buffer, x: writes and buffer[:8].copy_(x[:, 0]))
+    guard, copies = Guard(model, torch.optim.SGD(model.parameters())), []
+    real = buffer_copies.copy_of
+
+    def copy_of(tensor, *rest):
+        copies.append(weakref.ref(copy := real(tensor, *rest)))
+        return copy
+
+    def step(model, batch):
+        loss = F.mse_loss(model(batch[0]), batch[1])
+        sandboxes = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Sandbox)]
+        peaks.append(
+            sum(copy() is not None for copy in copies) + sum(len(one._originals) for one in sandboxes)
+        )
+        return loss
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buffer_copies, "copy_of", copy_of)
+        peaks = []
+        guard.backward(step, bad_batch(value=value))
+    assert len(peaks) > 1 and set(peaks) == {1}
+
+
+def test_a_metric_with_a_buffer_beside_a_buffer_that_is_rebound():
+    class Rebinding(Holder):
+        def forward(self, x):
+            self.held = self.held + 1
+            self.area.update(x[:, 0].sigmoid().nan_to_num(), x[:, 1] > 0)
+            self.area.confmat = self.area.confmat.clone()  # as `reset` does; this changes its hash
+            return super().forward(x)
+
+    model = Rebinding(torch.zeros(1))
+    model.area = torchmetrics.classification.BinaryAUROC(thresholds=3)
+    assert len(Fit(pattern(".x."), model).run("plain").guard.incidents) == 1

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastnan import NanGuard
+from fastnan import NanGuard, NonFiniteError
 from fastnan.guard.faults import Faults
-from tests.runtime.learners import NAN, good_batch, kinked_loss, learner_on, learner_on_rows, pattern
+from tests.runtime.learners import NAN, good_batch, kinked_loss, learner_on, learner_on_rows, on, pattern
 
 
 def two_bugs(pred, y):
@@ -62,3 +62,24 @@ def test_an_interrupted_fit_is_summed_up_too(caplog):
     with pytest.raises(KeyError):
         learn.fit(1, cbs=NanGuard())
     assert caplog.messages[-1].startswith("fastnan: summary: 1 fault in 5 batches")
+
+
+def test_a_fault_behind_a_switch_that_a_callback_sets_for_the_batch():
+    class Switched(torch.nn.Linear):
+        takes_root = False
+
+        def forward(self, x):
+            return super().forward(x.sqrt() if self.takes_root else x)
+
+    guard, switch = (
+        NanGuard(),
+        on("before_batch", lambda learn: setattr(learn.model, "takes_root", learn.iter == 1)),
+    )
+    learner_on(pattern("..."), Switched(4, 1)).fit(1, cbs=[guard, switch])
+    assert [incident.diagnosis.op for incident in guard.incidents] == ["sqrt"]
+
+
+def test_a_diagnosis_is_logged_once_though_its_fault_ends_the_fit(caplog):
+    with pytest.raises(NonFiniteError, match="born before this step"):
+        learner_on(pattern(".x......") + pattern("xxx")).fit(1, cbs=NanGuard(patience=3))
+    assert caplog.text.count("born before this step") == 1 and "(patience)" in caplog.text

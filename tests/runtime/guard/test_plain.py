@@ -5,9 +5,20 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
 
 from fastnan import Guard, NonFiniteError
-from tests.runtime.learners import NAN, assert_identical, good_batch, is_finite, mlp, pattern, without_bad
+from tests.runtime.learners import (
+    NAN,
+    assert_identical,
+    bad_batch,
+    good_batch,
+    is_finite,
+    mlp,
+    pattern,
+    without_bad,
+)
 
 
 def step(model, batch):
@@ -122,3 +133,19 @@ def test_an_optimizer_that_accelerate_has_wrapped():
 def test_wrong_arguments_fail_at_construction(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(nn.Linear(1, 1))
+
+
+def test_a_validation_pass_is_no_epoch_and_its_items_are_named():
+    model = mlp()
+    guard = Guard(model, torch.optim.SGD(model.parameters()))
+    loader = DataLoader(TensorDataset(*bad_batch(row=5)), 2)
+    for _ in range(2):
+        for batch in guard.epoch(tqdm(loader, disable=True)):
+            guard.backward(step, batch)
+            if batch[0].isnan().any():  # in mid-epoch, and out of eval mode
+                [guard.validate(step, batch) for batch in guard.epoch(loader)]
+    for records, epochs in ((guard.incidents, [0, 1]), (guard.warnings, [0])):
+        assert [(one.epoch, one.batch, one.diagnosis.items) for one in records] == [
+            (n, 2, (5,)) for n in epochs
+        ]
+    assert is_finite(model)

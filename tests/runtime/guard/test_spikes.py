@@ -142,3 +142,39 @@ def test_a_loss_that_runs_far_without_a_nan_is_reported():
     learner_on(pattern("." * 50), nn.Linear(4, 1)).fit(1, cbs=[guard, grow])
     assert [(one.trigger, one.batch) for one in guard.warnings] == [("runaway", 29)]
     assert math.isfinite(guard.warnings[0].loss)
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_a_sentinel_in_a_first_batch_of_few_rows(rows):
+    batches, guard = [good_batch(n, rows) for n in range(4)], NanGuard(spikes="skip")
+    batches[0][0][1, 1] = SENTINEL
+    linear_learner(batches).fit(1, cbs=guard)
+    assert [(one.batch, one.diagnosis.rows) for one in guard.incidents] == [(0, (1,))]
+
+
+def test_a_heavy_sample_in_the_opening_batches_is_no_spike():
+    guard, heavy = (
+        NanGuard(),
+        on("before_backward", lambda learn: learn.iter == 1 and learn.loss_grad.mul_(100)),
+    )
+    linear_learner(pattern("....")).fit(1, cbs=[guard, heavy])
+    assert guard.warnings == []
+
+
+@pytest.mark.parametrize("where", [0, 5])
+def test_a_sentinel_that_batchnorm_hides_from_the_gradient(where):
+    batches, skipping, warning = with_sentinels(8, where), NanGuard(spikes="skip"), NanGuard()
+    guarded, clean = learner_on(batches), learner_on(batches[:where] + batches[where + 1 :])
+    guarded.fit(1, cbs=skipping), clean.fit(1), learner_on(batches).fit(1, cbs=warning)
+    assert_identical(guarded, clean)
+    for (found,) in (skipping.incidents, warning.warnings):
+        assert (found.batch, found.diagnosis.rows) == (where, (2,))
+        assert "running statistics" in found.headline and "1.running_var" in str(found)
+
+
+def test_a_sparse_column_under_batchnorm_is_no_spike():
+    batches, guard = pattern("...."), NanGuard()
+    for x, _ in batches:
+        x[:, 1], x[2, 1] = 0, 50000
+    learner_on(batches).fit(1, cbs=guard)
+    assert guard.warnings == []

@@ -12,7 +12,8 @@ def check_ranks_agree(first, second):
         assert_identical(outcome["weights"], second[name]["weights"])  # this also fails on a NaN
         headlines = [[one.headline for one in rank[name]["incidents"] or ()] for rank in (first, second)]
         assert headlines[0] == headlines[1]
-        assert outcome["error"] == second[name]["error"] and second[name]["log"] == ""
+        assert outcome["error"] == second[name]["error"]
+        assert second[name]["log"] == "" or name == "validation"
 
 
 def check_skips(outcomes):
@@ -26,7 +27,7 @@ def check_skips(outcomes):
 
 def test_all_ranks_decide_together(tmp_path):
     first, second = run_on_two_ranks("tests.runtime.guard.two_ranks", tmp_path)
-    for loop in first.keys() - {"checks"}:
+    for loop in first.keys() - {"checks", "by hand", "own collective"}:
         check_ranks_agree(first[loop], second[loop])
         check_skips(first[loop])
 
@@ -42,8 +43,20 @@ def test_all_ranks_decide_together(tmp_path):
             first["plain"][name]["weights"]["4.weight"], first["lightning"][name]["weights"]["4.weight"]
         )
 
+    check_by_hand(first, second)
     if hasattr(torch.cpu.Stream, "record_event"):
         check_sharded(first, second, tmp_path)
+
+
+def check_by_hand(first, second):
+    assert "the validation loss is nan" in second["plain"]["validation"]["log"]  # it alone knew at first
+
+    by_hand = first["by hand"]
+    check_ranks_agree(by_hand, second["by hand"])
+    for name in ("between two calls", "before any call"):
+        assert [(one.batch, one.ranks) for one in by_hand[name]["incidents"]] == [(1, (1,)), (3, (1,))]
+    assert "validation loss is nan at batch 0 of epoch 0 on rank 0" in by_hand["one rank validates"]["error"]
+    assert "join()" in by_hand["join"]["error"] and "collectives" in first["own collective"]
 
 
 def check_sharded(first, second, tmp_path):

@@ -4,6 +4,7 @@ import datetime
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def outcome(train, guard_of, model):
     messages.clear()
     try:
         error = train() and None
-    except NonFiniteError as raised:
+    except (NonFiniteError, NotImplementedError) as raised:
         error = str(raised)
     guard = guard_of()
     whole = {k: w.full_tensor() if sharding.is_sharded(w) else w for k, w in model.named_parameters()}
@@ -72,6 +73,52 @@ def ddp(loop, text, settings, **options):
     )
 
 
+def by_hand(text, step, valid=(), context=lambda model: nullcontext(), **settings):
+    """A plain loop, whose model shares a buffer at each call. Only rank 0 validates."""
+    model = nn.Linear(4, 1)
+    model.register_buffer("shared", torch.zeros(2))
+    wrapper, optimizer = nn.parallel.DistributedDataParallel(model), SGD(model.parameters())
+    guard = Guard(wrapper, optimizer, **settings)
+
+    def train():
+        with context(wrapper):
+            for batch in batches(text):
+                if guard.backward(step, batch) is not None:
+                    optimizer.step(), optimizer.zero_grad()
+                for batch in valid if RANK == 0 else ():
+                    guard.validate(lambda _, batch: step(model, batch), batch)
+
+    return outcome(train, lambda: guard, model)
+
+
+def kinked_step(model, batch):
+    return kinked_loss(model(batch[0]), batch[1])
+
+
+def two_views(model, batch):
+    return normal_loss(model(batch[0]), batch[1]) + model(-batch[0]).square().mean()
+
+
+def checks_its_input(model, batch):
+    assert batch[0].isfinite().all()
+    return two_views(model, batch)
+
+
+def own_collective():
+    """Both ranks raise here, since the error leaves a healthy one waiting until its launcher ends it."""
+
+    def step(model, batch):
+        loss = normal_loss(model(batch[0]), batch[1])
+        dist.all_reduce(torch.ones(()))
+        return loss
+
+    wrapper = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    try:
+        Guard(wrapper, SGD(wrapper.parameters())).backward(step, bad_batch())
+    except ValueError as error:
+        return error.__notes__[0]
+
+
 def sharded_mlp():
     model, mesh = mlp(), init_device_mesh("cpu", (2,))
     for module in (model[0], model[4], model):
@@ -88,7 +135,7 @@ def fsdp(text, ruin_at=None, **settings):
         for number, batch in enumerate(batches(text)):
             if number == ruin_at and RANK == 0:
                 model[4].bias.data.to_local().fill_(NAN)
-            if guard.backward(lambda model, batch: kinked_loss(model(batch[0]), batch[1]), batch) is not None:
+            if guard.backward(kinked_step, batch) is not None:
                 optimizer.step(), optimizer.zero_grad()
             with torch.no_grad():  # this leaves the root's weights gathered
                 model.eval()(good_batch()[0]), model.train()
@@ -115,7 +162,7 @@ def sharded_outcomes():
     outcomes = {
         "fsdp": {
             "left out": fsdp(".-.."),
-            "input": fsdp(".x..", save_dir=FOLDER / "incidents"),
+            "input": fsdp(".x..", save_dir=FOLDER / "incidents" if RANK == 1 else None),
             "gradient": fsdp(".k.."),
             "spike": fsdp(".s..", spikes="skip"),
             "from the start": fsdp("---.", action="rollback"),
@@ -151,6 +198,15 @@ def main():
             "validation": ddp(loop, "..", {"validation": "raise"}, valid=batches(".x")),
             "one rank's weights": ddp(loop, ".x..", {}, model=nn.Sequential(Centred(), mlp())),
         }
+    outcomes |= {
+        "by hand": {
+            "between two calls": by_hand(".x.x.", two_views),
+            "before any call": by_hand(".x.x.", checks_its_input),
+            "one rank validates": by_hand("..", kinked_step, [bad_batch()], validation="raise"),
+            "join": by_hand(".", two_views, context=lambda model: model.join()),
+        },
+        "own collective": own_collective(),
+    }
     torch.save(outcomes, FOLDER / f"rank{RANK}.pt")
     os._exit(0)  # the trainers each expect to tear the group down
 

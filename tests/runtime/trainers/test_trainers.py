@@ -1,5 +1,6 @@
 """What is particular to Lightning and to the Hugging Face Trainer, and guards in the wrong place."""
 
+import math
 import pickle
 from functools import partial
 
@@ -13,7 +14,15 @@ from packaging.version import Version
 from torch import nn
 
 from fastnan import Guard, LightningGuard, NanGuard, guard_trainer
-from tests.runtime.learners import assert_identical, is_finite, learner_on, mlp, pattern, without_bad
+from tests.runtime.learners import (
+    assert_identical,
+    bad_batch,
+    is_finite,
+    learner_on,
+    mlp,
+    pattern,
+    without_bad,
+)
 from tests.runtime.loops import Fit, Served
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
@@ -74,6 +83,27 @@ def test_lightning_resumes_and_says_what_its_trackers_will_do():
     assert "EarlyStopping follows val_loss: it will stop the fit" in str(guard.warnings[0])
 
 
+def test_lightning_stops_despite_its_minimum_and_names_the_loader_and_the_item():
+    class TwoLoaders(Regressor):
+        def validation_step(self, batch, number, dataloader_idx):
+            super().validation_step(batch)
+
+    guard, rows = LightningGuard(validation="stop"), torch.utils.data.TensorDataset(*bad_batch(row=5))
+    trainer = pl.Trainer(callbacks=[guard], min_epochs=3, max_epochs=3, **QUIET)
+    trainer.fit(
+        TwoLoaders(), loader(pattern(".")), [loader(pattern("..")), torch.utils.data.DataLoader(rows, 4)]
+    )
+    (incident,) = guard.incidents
+    assert (incident.batch, incident.diagnosis.items) == (1, (5,)) and "validation loader 1" in str(incident)
+    assert (trainer.current_epoch, trainer.min_epochs) == (1, 3)
+
+
+def test_lightning_guards_the_pass_that_renews_batchnorm_after_weight_averaging():
+    guard, averaging = LightningGuard(), pl.callbacks.StochasticWeightAveraging(1e-2, 1)
+    trainer = lightning_fit(pattern(".x.."), averaging, guard, max_epochs=2)
+    assert is_finite(trainer.model) and [one.epoch for one in guard.incidents] == [0, 1, 2]
+
+
 def test_lightning_module_that_leaves_batches_out_itself():
     class Choosy(Regressor):
         def training_step(self, batch, number):
@@ -118,13 +148,16 @@ class OwnStep(transformers.Trainer):
         self.seen = [*getattr(self, "seen", []), len(inputs)]
         labels = inputs.pop("labels")
         loss = F.cross_entropy(model(**inputs).logits.transpose(1, 2), labels)
+        self.log({"own": loss.item()})
         loss.backward()
         return loss.detach()
 
 
-@pytest.mark.parametrize("kind", [transformers.Trainer, OwnStep])
-def test_trainer_goes_through_an_all_ignored_batch_and_names_it(kind):
-    trainer = language_trainer(kind, logging_steps=4)
+@pytest.mark.parametrize(
+    ("kind", "smoothing"), [(transformers.Trainer, 0), (transformers.Trainer, 0.1), (OwnStep, 0)]
+)
+def test_trainer_goes_through_an_all_ignored_batch_and_names_it(kind, smoothing):
+    trainer = language_trainer(kind, logging_steps=4, label_smoothing_factor=smoothing)
     guard_trainer(trainer, "raise")
     guard, output = guard_trainer(trainer), trainer.train()  # the later guard takes over
     (incident,) = guard.incidents
@@ -133,6 +166,7 @@ def test_trainer_goes_through_an_all_ignored_batch_and_names_it(kind):
     logged = [record["loss"] for record in trainer.state.log_history if "loss" in record]
     # The labels are random, so every batch has about the same loss. Counting a skip would take off a quarter.
     assert [logged[1], output.training_loss] == pytest.approx([logged[0]] * 2, rel=0.03)
+    assert sum("own" in record for record in trainer.state.log_history) == (7 if kind is OwnStep else 0)
     assert trainer.state.log_history[-1]["skipped_batches"] == 1
     assert not {"training_step", "log"} & vars(trainer).keys()
 
@@ -140,12 +174,30 @@ def test_trainer_goes_through_an_all_ignored_batch_and_names_it(kind):
 def test_trainer_resumes_and_validates():
     options = {"save_strategy": "steps", "save_steps": 2, "per_device_eval_batch_size": 1}
     language_trainer(ignored=(), **options).train()
-    resumed = language_trainer(**options, eval_strategy="epoch")
+    resumed = language_trainer(**options, eval_strategy="epoch", metric_for_best_model="loss")
     guard = guard_trainer(resumed)
     resumed.train(resume_from_checkpoint="checkpoint-2")
     (incident,) = guard.incidents
     assert incident.batch == 7 and incident.diagnosis.items in ((), (5,))
     assert [(one.trigger, one.batch) for one in guard.warnings] == [("validation", 5)]
+    assert "every label" in str(guard.warnings[0])
+    says = "no tracker" if math.isfinite(resumed.state.log_history[-2]["eval_loss"]) else "Trainer follows"
+    assert says in str(guard.warnings[0])
+
+
+def test_trainer_says_what_follows_a_metric():
+    trainer = language_trainer(ignored=(), max_steps=1, eval_strategy="epoch", metric_for_best_model="score")
+    trainer.compute_metrics = lambda predictions: {"score": math.nan}
+    guard, _ = guard_trainer(trainer), trainer.train()
+    assert "Trainer follows eval_score: it will not take this checkpoint" in str(guard.warnings[0])
+
+
+def test_trainer_counts_the_epochs_of_a_stream():
+    trainer = language_trainer(ignored=(1,), max_steps=10)
+    stream = {"__iter__": lambda self, rows=trainer.train_dataset: iter(rows[:4])}
+    trainer.train_dataset = type("Stream", (torch.utils.data.IterableDataset,), stream)()
+    guard, _ = guard_trainer(trainer), trainer.train()
+    assert [(one.epoch, one.batch) for one in guard.incidents] == [(0, 1), (1, 1), (2, 1)]
 
 
 def test_trainer_logs_are_the_same_in_a_healthy_fit():
