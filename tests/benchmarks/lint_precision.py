@@ -1,7 +1,11 @@
-"""Draw 40 default findings from the installed fastai and torchvision, and score them by their labels.
+"""Draw 60 default findings from ten research projects, and score them by their labels.
 
-The labels in lint_precision.tsv are model-labelled. "yes" means that the stated input makes a NaN or inf in
-that operation's value or gradient. Lines that the draw holds and the table lacks are listed, to be labelled.
+    python -m tests.benchmarks.lint_precision FOLDER
+
+FOLDER holds a checkout of each of `PROJECTS` at its commit, under the project's own name. The linter was not
+tuned on them. The labels in lint_precision.tsv are model-labelled, by reading the code: REAL means that a
+plausible input makes a NaN or inf there and that a maintainer would accept a guard, UNLIKELY that it is
+possible only in theory, and FALSE that it is not. A finding that the table lacks is listed, to be labelled.
 """
 
 import csv
@@ -9,42 +13,68 @@ import json
 import random
 import subprocess
 import sys
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
-PACKAGES = ("fastai", "torchvision")
-SEED, DRAWN = 0, 40
+PROJECTS = {
+    "ashawkey/stable-dreamfusion": "5550b91862a3",
+    "astooke/rlpyt": "f04f23db1eb7",
+    "DSE-MSU/DeepRobust": "92ad433645fe",
+    "GuyTevet/motion-diffusion-model": "d4fd88c86d92",
+    "KaiyangZhou/deep-person-reid": "f8cd150fdf77",
+    "microsoft/Semi-supervised-learning": "1ef4cbebcc0b",
+    "svc-develop-team/so-vits-svc": "730930d337d1",
+    "thunlp/OpenPrompt": "f6fb080ef755",
+    "WongKinYiu/yolov7": "a207844b1ce8",
+    "XPixelGroup/BasicSR": "8d56e3a045f9",
+}
+SEED, DRAWN = 0, 60
 LABELS = Path(__file__).with_suffix(".tsv")
 
 
-def findings():
-    """Return (path within site-packages, line, column, code) of each default finding."""
-    found = []
-    for package in PACKAGES:
-        folder = Path(find_spec(package).origin).parent
-        command = [sys.executable, "-m", "fastnan_lint", "--output-format", "json", "."]
-        run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if run.returncode not in (0, 1):
-            sys.exit(run.stderr)
-        found += [
-            (f"{package}/{f['path']}", f["line"], f["column"], f["code"]) for f in json.loads(run.stdout)
-        ]
-    return sorted(found)
+def findings(folder):
+    """Return (path, line, column, code, confidence) of each default finding in the Python files."""
+    names = [project.partition("/")[2] for project in PROJECTS]
+    command = [
+        sys.executable,
+        "-m",
+        "fastnan_lint",
+        "--output-format",
+        "json",
+        "--exclude",
+        "*.ipynb",
+        *names,
+    ]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if not all((folder / name).is_dir() for name in names) or not run.stdout:
+        sys.exit(run.stderr)
+    return sorted(
+        (f["path"], f["line"], f["column"], f["code"], f["confidence"]) for f in json.loads(run.stdout)
+    )
 
 
 def labels():
     with LABELS.open() as table:
         rows = list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
-    return {(row["path"], int(row["line"]), int(row["column"]), row["code"]): row["verdict"] for row in rows}
+    return {(row["path"], int(row["line"]), int(row["column"]), row["code"]): row["label"] for row in rows}
+
+
+def share(listed, verdicts):
+    for finding in listed:
+        if finding[:4] not in verdicts:
+            print("unlabelled", *finding, sep="\t")
+    real = sum(verdicts.get(finding[:4]) == "REAL" for finding in listed)
+    return f"{real} of {len(listed)} real ({real / max(len(listed), 1):.0%})"
 
 
 if __name__ == "__main__":
-    found, verdicts = findings(), labels()
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    folder, verdicts = Path(sys.argv[1]), labels()
+    found = findings(folder)
+    files = (file for project in PROJECTS for file in (folder / project.partition("/")[2]).rglob("*.py"))
+    lines = sum(file.read_bytes().count(b"\n") for file in files)
     drawn = sorted(random.Random(SEED).sample(found, DRAWN))
-    for finding in drawn:
-        if finding not in verdicts:
-            print("unlabelled", *finding, sep="\t")
-    real = sum(verdicts.get(finding) == "yes" for finding in drawn)
-    versions = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
-    print(f"{real} of {DRAWN} drawn from {len(found)} findings can fail: {real / DRAWN:.0%} ({versions})")
+    print(f"{len(found)} findings in {lines:,} lines: {1000 * len(found) / lines:.2f} per 1,000")
+    print("Drawn:", share(drawn, verdicts))
+    print("Drawn, of high confidence:", share([f for f in drawn if f[-1] == "high"], verdicts))
+    print("All of high confidence:", share([f for f in found if f[-1] == "high"], verdicts))

@@ -25,7 +25,7 @@ class Hazard:
     operand: cst.BaseExpression | None
     advice: str  # what to do
     evidence: Evidence | None  # why; None for a value about which nothing is known
-    stands_alone: bool  # no other step of the same formula can fail unreported
+    stands_alone: bool  # no other step of its formula or statement can fail unreported
 
     @property
     def node(self) -> cst.CSTNode:

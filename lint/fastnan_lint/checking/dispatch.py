@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -49,18 +49,23 @@ class Checker:
         sure = {id(step.node) for _, fault, step in every if fault.confidence > Confidence.LOW}
         # A cure here also serves a later step that fails for the same reason, but never an earlier one.
         before, after = ({id(entry.step.node) for entry in entries} - sure for entries in (every, found))
+        unreported = Counter(
+            id(step.context.statement)
+            for *_, step in found
+            if id(step.node) in after and step.name in PARTIAL
+        )
         return [
             Hazard(
                 code=rule.code,
                 confidence=fault.confidence,
                 step=fault.at or step,
                 what=fault.what,
-                operand=step.operand_nodes[fault.position]
-                if fault.position < len(step.operand_nodes)
-                else None,
+                operand=step.node_of(fault.position, fault.keyword),
                 advice=fault.advice,
                 evidence=fault.evidence,
-                stands_alone=before.isdisjoint(_feeding(step)) and after.isdisjoint(_fed_by(step)),
+                stands_alone=before.isdisjoint(_feeding(step))
+                and after.isdisjoint(_fed_by(step))
+                and unreported[id(step.context.statement)] <= (id(step.node) in after),
             )
             for rule, fault, step in found
         ]

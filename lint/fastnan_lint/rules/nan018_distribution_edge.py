@@ -51,7 +51,7 @@ def distribution_edge(step: Step) -> Fault | None:
                 f"{step.name} with a {keyword} of",
                 "keep it above a small positive minimum",
             )
-            return fault._replace(confidence=min(fault.confidence, MEDIUM))
+            return fault._replace(confidence=min(fault.confidence, MEDIUM), keyword=keyword)
     return None
 
 

@@ -23,6 +23,7 @@ class Fault(NamedTuple):
     advice: str  # what to do, where no automatic fix says it
     confidence: Confidence
     position: int = 0
+    keyword: str = ""  # under which that operand may be given instead
     at: Step | None = None  # the step to point at, if not the one that was checked
     covers: tuple[Step, ...] = ()  # other steps that show the same fault, and get no finding of their own
     once_for_evidence: bool = False  # one check mends every use of the evidence, so the first is reported

@@ -56,6 +56,11 @@ print(x / x.norm(dim=1))
 w = torch.ones(2, requires_grad=True); x / w
 """,
     "none": """
+def _reduce(v, how="mean"):
+    if how == "mean":
+        return v.mean()
+    return v.sum()
+|_reduce(x, "sum"), _reduce(x[target > 0], how="sum")
 (x - y).pow(2).sum(-1).sqrt().topk(3).indices
 n = x.sum(1)
 |assert 0 not in n

@@ -57,6 +57,8 @@ def test_cells_share_one_namespace():
 def test_a_message_quotes_the_whole_operand():
     (finding,) = lint("def f(x): return x / x[:, 1:].norm(p=2, dim=-1, keepdim=True)")
     assert "`x[:, 1:].norm(p=2, dim=-1, keepdim=True)`" in finding.message
+    (finding,) = lint("def f(x): return torch.distributions.Normal(x, scale=x.relu())")
+    assert "a scale of `x.relu()`" in finding.message
 
 
 def test_one_fault_gives_one_finding():

@@ -143,6 +143,8 @@ def test_a_fix_works_on_arrays_where_the_operand_may_be_one(formula):
         "x / torch.relu(next(y))",  # it must not run twice
         "torch.log((y > 0).sum())",  # a count has no dtype with a smallest number
         "x.abs().log_()",
+        "x.abs().log() + x.sum() / y",  # the other term would fail unreported
+        "x / x[y > 0].std(correction=0)",  # of an empty selection, it is NaN
     ],
 )
 def test_no_fix_where_none_can_promise_a_cure(formula):

@@ -129,6 +129,14 @@ def _comparison(run: Interpreter, node: cst.Comparison) -> Value:
             tests.append(_identity(run, left, right, isinstance(operator, cst.Is), node))
         elif isinstance(operator, cst.In | cst.NotIn):
             tests.append(_membership(run, left, right, operator, node))
+        elif (
+            run.survey.calls
+            and isinstance(left.ref, str)
+            and isinstance(right.ref, str)
+            and isinstance(operator, cst.Equal | cst.NotEqual)
+        ):
+            # A caller's option, such as `reduction="sum"`, chooses the branch.
+            tests.append(run.constant((left.ref == right.ref) == isinstance(operator, cst.Equal), node))
         else:
             tests.append(operate(run, operator, node, (left, right), (left_node, target.comparator)))
         left_node, left = target.comparator, right

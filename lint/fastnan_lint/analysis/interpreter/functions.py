@@ -116,6 +116,8 @@ def _unpassed(run: Interpreter, function: Function, parameter: cst.Param) -> Val
     default = function.defaults.get(name, NONE)
     # A number or True is what most callers get. None, False and inf only stand for "not given".
     is_off = isinstance(parameter.default, cst.Name) and parameter.default.value == "False"
+    if isinstance(default.ref, str):  # an option, of which callers may pass any other
+        return run.unknown(NOT_A_NUMBER)
     if default.ref is not NONE.ref and not is_off and not default.infinite:
         declared = conventions.declared(name, parameter.annotation)
         return run.unknown(declared if declared.is_array and not default.is_array else default)

@@ -120,7 +120,10 @@ def at_zero(step: Step, x: Value, position: int = 0) -> Breach | None:
         else None
     )
     is_named = (
-        step.name not in LOGS and x.texture is Texture.LABELS and x.source is Source.DATA and x.step is None
+        step.name in DIVISIONS | ROOTS
+        and x.texture is Texture.LABELS
+        and x.source is Source.DATA
+        and x.step is None
     )
     named = step.evidence(Origin.LABELS, "labels or counts, by their name") if is_named else None
     return _graded(x, position, "0", x.zero or untouched or named)
@@ -211,7 +214,8 @@ def _spans_data(span: Step) -> bool:
 def _divides_a_vector(step: Step) -> bool:
     """Tell `p[..., :2] / p[..., 2:]`, a projection by a depth, from a ratio of two components."""
     node = step.operand_nodes[0] if step.operand_nodes else None
-    is_vector = not isinstance(node, cst.Subscript) or isinstance(node.slice[-1].slice, cst.Slice)
+    is_slice = isinstance(node, cst.Subscript) and isinstance(node.slice[-1].slice, cst.Slice)
+    is_vector = is_slice or not step.args[0].part_of
     return is_vector and step.library == "torch"
 
 

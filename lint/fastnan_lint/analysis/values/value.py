@@ -147,6 +147,13 @@ class Step:
             found = self.args[position]
         return None if found.ref is NONE.ref else found
 
+    def node_of(self, position: int, keyword: str = "") -> cst.BaseExpression | None:
+        """Return the code of an argument given by position or by `keyword`."""
+        if position < len(self.operand_nodes):
+            return self.operand_nodes[position]
+        arguments = self.node.args if isinstance(self.node, cst.Call) else ()
+        return next((arg.value for arg in arguments if arg.keyword and arg.keyword.value == keyword), None)
+
     def evidence(self, origin: Origin, cause: str = "") -> Evidence:
         return Evidence(origin, cause or origin.words, self.node, self.context.module_index)
 

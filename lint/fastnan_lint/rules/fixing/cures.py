@@ -55,6 +55,9 @@ def keep_in_domain(site: Site) -> Fix | None:
 
 def _replace_zeros(site: Site, node: cst.BaseExpression, value: Value) -> Fix | None:
     """`n + (n == 0)` is exact and keeps its sign wherever n is not 0, for tensors, arrays and numbers."""
+    statistics = (x.made_by("mean", "std", "var") for x in relations.ancestry(value))
+    if any(step and step.args[0].selection for step in statistics):  # of nothing, it is NaN and not 0
+        return None
     count = value.made_by("sum")
     if (
         count
