@@ -16,16 +16,16 @@ import sys
 from pathlib import Path
 
 PROJECTS = {
-    "ashawkey/stable-dreamfusion": "5550b91862a3",
-    "astooke/rlpyt": "f04f23db1eb7",
-    "DSE-MSU/DeepRobust": "92ad433645fe",
-    "GuyTevet/motion-diffusion-model": "d4fd88c86d92",
-    "KaiyangZhou/deep-person-reid": "f8cd150fdf77",
-    "microsoft/Semi-supervised-learning": "1ef4cbebcc0b",
-    "svc-develop-team/so-vits-svc": "730930d337d1",
-    "thunlp/OpenPrompt": "f6fb080ef755",
-    "WongKinYiu/yolov7": "a207844b1ce8",
-    "XPixelGroup/BasicSR": "8d56e3a045f9",
+    "AI4Finance-Foundation/ElegantRL": "7c64395ff4c2",
+    "divelab/DIG": "21476b079c92",
+    "facebookresearch/audiocraft": "896ec7c47f5e",
+    "facebookresearch/SlowFast": "287ec0076846",
+    "Jingkang50/OpenOOD": "3c35632ee91b",
+    "namisan/mt-dnn": "3228e7c2f249",
+    "open-mmlab/OpenPCDet": "8cacccec11db",
+    "POSTECH-CVLab/PyTorch-StudioGAN": "947b35e9835b",
+    "RosettaCommons/RFdiffusion": "86507b6538f5",
+    "RUCAIBox/RecBole": "7b02be5ec80a",
 }
 SEED, DRAWN = 0, 60
 LABELS = Path(__file__).with_suffix(".tsv")

@@ -15,7 +15,7 @@ _ADVICE = {
     "log1p": "clamp it above -1",
     "logit": "pass an eps",
 }
-_AS_GOOD_AS_UNKNOWN = (Origin.DIFFERENCE, Origin.COINCIDENCE, Origin.WHOLE)
+_AS_GOOD_AS_UNKNOWN = (Origin.DIFFERENCE, Origin.COINCIDENCE, Origin.WHOLE, Origin.WEIGHTS)
 _POSITIVE_BY_NAME = re.compile(r"(^|[_.])(var|variance|std|stddev|scale|mse|temperature)s?(_|$)")
 
 
@@ -75,6 +75,8 @@ def _is_bare_tensor(operand: Value, step: Step) -> bool:
     terms = total.args[:2] if total and all(term.range.constant != 0 for term in total.args) else ()
     if any(term.kind is Kind.UNKNOWN for term in terms):
         return False  # that term may be an eps
+    if any((term.range.constant or 0) >= 1 for term in terms):
+        return False  # as with log1p
     names = " ".join(filter(None, (dotted_text(node) for node in step.operand_nodes)))
     if operand.source is not Source.DATA:  # a scale or a rate kept on `self` is trusted
         return "prob" in names

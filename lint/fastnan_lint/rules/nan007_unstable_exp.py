@@ -212,9 +212,8 @@ def _may_be_assigned(site: Site, node: cst.BaseExpression, pattern: str) -> bool
     summary="An exp that can overflow, as in a hand-written softmax",
     explanation="""
         In float32 exp is inf past 88. A hand-written softmax, logsumexp, softplus or sigmoid then gives NaN
-        or inf where the true answer is small, and torch has a stable form of each. A layer's output, as
-        in a log-variance, and the log-ratio of two policies can grow that far too. Any other exp of an
-        unbounded value is of low confidence.
+        or inf where the true answer is small, and torch has a stable form of each. Any other exp of an
+        unbounded value, such as a log-variance or the log-ratio of two policies, is of low confidence.
     """,
     bad="""
         def softplus(x):
@@ -242,8 +241,7 @@ def unstable_exp(step: Step) -> Fault | None:
         if step.args[0].source is not Source.DATA:
             return None
         what = f"{step.name} of {{operand}}, which has no upper bound, can overflow"
-        evidence = learned_exponent(step)
-        return Fault(what, evidence, "clamp it from above", confidence_in(evidence, step))
+        return Fault(what, learned_exponent(step), "clamp it from above", LOW)
     name, outer = formula
     # In `1 / (1 + exp(-x))` only the gradient is NaN, since 1 / inf is 0.
     if name == "sigmoid" and not relations.gradient_flows(step) and not outer.args[0].made_by("exp"):
@@ -267,7 +265,9 @@ def _how_large(x: Value, formula: str) -> Confidence:
         shift = x.made_by("sub")
         if shift and shift.args[1].source is Source.DATA and shift.args[1].step is None:
             return LOW  # what is subtracted may be a maximum, from a function that is out of sight
-        is_negated = any(value.made_by("neg") for value in relations.ancestry(x, through=("mul", "div")))
-        if is_negated and x.texture is not Texture.DENSE:
+        factors = list(relations.ancestry(x, through=("mul", "div")))
+        if any(factor.made_by("neg") or factor.range.hi < 0 for factor in factors):
             return LOW  # mostly of a distance or an energy, which is not negative
+        if x.made_by("div") and any(factor.made_by("matmul", "einsum") for factor in factors):
+            return LOW  # a similarity over a temperature, mostly of unit vectors
     return MEDIUM if x.negative is not None and x.negative.origin is Origin.DRIFT else HIGH

@@ -1,5 +1,5 @@
 from fastnan_lint.analysis.queries import relations
-from fastnan_lint.analysis.queries.confidence import HIGH, confidence_in
+from fastnan_lint.analysis.queries.confidence import HIGH, LOW, confidence_in
 from fastnan_lint.analysis.queries.domains import DIVISIONS, PARTIAL, breach_of
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow
 from fastnan_lint.analysis.values.activity import Stage
@@ -44,13 +44,18 @@ def unsafe_where_branch(step: Step) -> Fault | None:
         return None
     evidence = chooser.evidence(Origin.EXPECTED, "where" if chooser.name == "where" else "a mask")
     is_trained = step.context.activity.stage is Stage.TRAINING
+    is_smooth = step.name == "pow" and step.args[1].range.lo > 1  # it fails only for a negative base
     harm = "a NaN value" if chooser.name == "mul" else "a NaN gradient"
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
     return Fault(
         f"{action} {{operand}} gives the rejected elements {harm}",
         evidence,
         "replace or clamp those elements before the operation",
-        HIGH if is_trained or chooser.name == "mul" else confidence_in(evidence, step, in_gradient=True),
+        LOW
+        if is_smooth and not relations.tests_for_nan(mask, step.args[0])
+        else HIGH
+        if is_trained or chooser.name == "mul"
+        else confidence_in(evidence, step, in_gradient=True),
         position,
     )
 

@@ -1,6 +1,7 @@
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM
 from fastnan_lint.analysis.queries.domains import DIVISIONS, LOGS, PARTIAL, unhandled_breach
+from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.precision import round_number
 from fastnan_lint.analysis.values.value import Step
@@ -84,6 +85,6 @@ def _too_small(step: Step, action: str) -> Fault | None:
         what,
         guard.evidence(Origin.LOST_EPS, f"eps of {operand.margin:.0e}"),
         _ADVICE,
-        MEDIUM if overflows else LOW,
+        MEDIUM if overflows and step.context.activity.stage is Stage.TRAINING else LOW,
         position,
     )

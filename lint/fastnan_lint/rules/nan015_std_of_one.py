@@ -1,6 +1,5 @@
 from fastnan_lint.analysis.queries import relations
-from fastnan_lint.analysis.queries.confidence import LOW, MEDIUM
-from fastnan_lint.analysis.values.activity import Stage
+from fastnan_lint.analysis.queries.confidence import LOW
 from fastnan_lint.analysis.values.value import Source, Step
 from fastnan_lint.rules.rule import Fault, rule
 
@@ -10,8 +9,7 @@ from fastnan_lint.rules.rule import Fault, rule
     summary="Standard deviation of what may be one element",
     explanation="""
         torch divides by n - 1, so the standard deviation or variance of one element is NaN, and no eps
-        mends it. The last batch of an epoch, a boolean selection and a 1 x 1 feature map all give one. It is
-        reported by default in a loss or a forward pass that shows the comparison behind a selection.
+        mends it. The last batch of an epoch, a boolean selection and a 1 x 1 feature map all give one.
     """,
     bad="""
         def spread_loss(x, target):
@@ -26,7 +24,7 @@ from fastnan_lint.rules.rule import Fault, rule
         result = spread_loss(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1, 0]))
     """,
     generality=8,
-    strict_when_named=True,
+    strict_only=True,
 )
 def std_of_one(step: Step) -> Fault | None:
     x = step.args[0]
@@ -44,5 +42,5 @@ def std_of_one(step: Step) -> Fault | None:
         what,
         evidence,
         "check the length first, or pass correction=0",
-        MEDIUM if evidence and step.context.activity.stage is Stage.TRAINING else LOW,
+        LOW,
     )

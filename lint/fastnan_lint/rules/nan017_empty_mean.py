@@ -12,7 +12,7 @@ from fastnan_lint.rules.rule import Fault, rule
     summary="Mean of a selection that may be empty",
     explanation="""
         A mask that selects nothing leaves an empty tensor, whose mean is NaN. A batch with no positive
-        sample does that. It is reported by default in a loss or a metric that shows the comparison.
+        sample does that. It is reported by default in a loss that shows the comparison.
     """,
     bad="""
         def positive_loss(losses, target):
@@ -50,8 +50,9 @@ def empty_mean(step: Step) -> Fault | None:
     what = f"{'mean loss' if is_loss else step.name} of {{operand}} is NaN if the mask selects nothing"
     evidence = relations.selection_evidence(step)
     advice = "check the mask first, or divide the sum by a clamped count"
-    is_loss_or_metric = step.context.activity.stage in (Stage.TRAINING, Stage.METRIC)
-    is_sure = evidence is not None and is_loss_or_metric and step.library == "torch"
+    is_sure = (
+        evidence is not None and step.context.activity.stage is Stage.TRAINING and step.library == "torch"
+    )
     return Fault(what, evidence, advice, MEDIUM if is_sure else LOW, once_for_evidence=is_sure)
 
 

@@ -51,7 +51,12 @@ def singular_matrix(step: Step) -> Fault | None:
         f"{step.name} of {{operand}}, which {'can be' if evidence else 'nothing keeps from being'} singular"
     )
     return Fault(
-        what, evidence, "add a small multiple of the identity", confidence_in(evidence, step), position
+        what,
+        evidence,
+        "add a small multiple of the identity",
+        confidence_in(evidence, step),
+        position,
+        "covariance_matrix",
     )
 
 

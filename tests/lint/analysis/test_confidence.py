@@ -24,7 +24,6 @@ torch.log(nn.Linear(2, 2)(x))
 torch.log(1 + x.exp())
 torch.where(x > 0, x.sqrt(), 0)
 x / x.sum(1) + 1e-8
-1 / torch.bincount(target)
 """,
     "medium": """
 torch.log(x)
@@ -36,9 +35,8 @@ x / F.relu(net(x)).sum(1)
 (x - y).pow(2).sum(-1).sqrt()
 torch.sqrt((x * x).mean(1) - x.mean(1) ** 2)
 x[target == 1].mean()
+1 / torch.bincount(target)
 x[..., :2] / x[..., 2:]
-(0.5 * nn.Linear(2, 2)(x)).exp()
-(net(x).log_prob(y) - target).exp()
 w = torch.ones(2, requires_grad=True); w.log()
 """,
     "low": """
@@ -48,6 +46,15 @@ h = nn.Linear(2, 2)(x); h / h.std(1)
 h = torch.randn(4, 2) + x; h / h.norm(dim=1)
 v = torch.stack([x, y, torch.ones_like(x)], -1); v / v.norm(dim=-1)
 x / (x - y)
+(0.5 * nn.Linear(2, 2)(x)).exp()
+(net(x).log_prob(y) - target).exp()
+w = x * (x > 0.5); w / w.sum(1)
+k = torch.exp(-0.5 * x); k / k.sum()
+s = torch.exp(x @ y / 0.2); s / s.sum(1)
+x.sum() / (torch.arange(9) < y).sum()
+x.sum() / net.attention_mask.sum()
+(1 - (target * x.sigmoid() + y)) ** 1.5
+torch.log(1 + x / 700)
 h = torch.normal(0, 1, (2, 3)); h / h.norm(dim=1)
 h = F.pad(x, (0, 1), value=1.0); h / h.norm(dim=1)
 xs = torch.cat([b for b in net.loader]); xs / xs.std(0)
@@ -107,7 +114,7 @@ def test_how_the_zero_comes_about(level, body):
     ],
 )
 def test_where_the_line_runs(header, count, slope):
-    assert surest(f"{header}\n    x / (y.abs() > 0).sum()") == count
+    assert surest(f"{header}\n    x.sum() / (y.abs() > 0).sum()") == count
     assert surest(f"{header}\n    (x.abs() - y).pow(2).sum(1).sqrt()") == slope
 
 

@@ -193,11 +193,11 @@ x.pow(2).mean().rsqrt() + eps
 x / x.sum() - 1 + eps
 """,
     Code.UNGUARDED_SQRT: """
-torch.sqrt(x.var(1))
+def loss():
+    return torch.sqrt(x.var(1, correction=0))
 torch.sqrt(torch.mean((x - y) ** 2, dim=1))
 x.abs().sqrt()
-x.abs().clamp(max=1).sqrt()
-loss = x.square().mean(1).sqrt()
+loss = (x - y).square().mean(1).sqrt()
 |print(loss.mean().item())
 |return loss
 x.clamp(min=0).sqrt()
@@ -216,13 +216,13 @@ torch.hypot(x.relu(), y.relu())
 torch.sqrt(1 - p**2)
 parts = []
 |for row in x:
-    parts.append(row.square().sum(1))
+    parts.append((row - y).square().sum(1))
 |torch.stack(parts).sqrt()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(x, x.t(), beta=1, alpha=-2); d.sqrt()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(1, -2, x, x.t()); d.sqrt()
-def g(d):
+def loss(d):
     return torch.sqrt((d**2).sum(-1))
-d = cfg.project(x); torch.sqrt(torch.sum(d * d, -1))
+d = cfg.project(x); x / torch.sqrt(torch.sum(d * d, -1))
 """,
     Code.UNGUARDED_POWER: """
 x.abs() ** 0.3
@@ -230,7 +230,7 @@ torch.pow(x, 1 / 2.2)
 (x.abs() - y) ** 1.5
 torch.pow(x.sum(1), -1)
 (x - y.mean()).pow(1.5)
-x.abs().pow(3).sum(1).pow(1 / 3)
+(x - y).abs().pow(3).sum(1).pow(1 / 3)
 x.abs().pow(1 / y)
 np.power(array - array.mean(), 0.25)
 """,
@@ -307,7 +307,8 @@ x / x.to(torch.float16).abs().clamp(min=1e-10)
 torch.log(1 - p.half().clamp(max=1 - 1e-4))
 torch.log(1 - p.bfloat16().clamp(max=0.999))
 torch.log((p + 1e-10).half())
-y / (x.norm() + 1e-30)
+def loss():
+    return y / (x.norm() + 1e-30)
 nn.LayerNorm(8, eps=0)
 nn.BatchNorm1d(8, 0.0)
 torch.optim.Adam(x, eps=0.0)

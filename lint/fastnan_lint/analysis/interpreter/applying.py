@@ -110,7 +110,7 @@ def cast(run: Interpreter, step: Step, dtype: str | None) -> Value:
             zero=zero if bounds.zero else None,
             grad=False,
             margin=0.0,
-            texture=max(value.texture, Texture.LABELS),
+            texture=value.texture if value.dtype == "bool" and value.texture else Texture.LABELS,
         )
     if dtype == "int":
         return value._replace(dtype=dtype, range=whole_numbers(value.range), grad=False)

@@ -17,7 +17,6 @@ from fastnan_lint.analysis.interpreter.access import (
 from fastnan_lint.analysis.interpreter.applying import apply, some_of, trained
 from fastnan_lint.analysis.interpreter.machine import Interpreter
 from fastnan_lint.analysis.queries.relations import ancestry
-from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.interval import ANY
 from fastnan_lint.analysis.values.objects import Instance, holding
 from fastnan_lint.analysis.values.value import NONE, Items, Kind, Source, Step, Value, join
@@ -49,7 +48,7 @@ def _as_named(value: Value, name: str) -> Value:
     if named is None:
         return value
     is_opaque = value.kind is Kind.UNKNOWN and value.step is None and value.range == ANY
-    if not is_opaque or named.texture in (Texture.STEADY, Texture.DENSE):
+    if not is_opaque or named in (conventions.STEADY, conventions.DENSE):
         texture = max(value.texture, named.texture) if conventions.is_count(name) else value.texture
         return value._replace(texture=texture or named.texture) if value.dtype != "bool" else value
     if named.kind is Kind.UNKNOWN:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 import libcst as cst
@@ -55,6 +56,7 @@ _COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "s
 _MODULE_CASTS = frozenset({"to", "cuda", "cpu", "half", "float", "bfloat16", "double", "eval", "train"})
 # Graph libraries sum by index with these, and leave 0 where no index points.
 _SUMS_BY_INDEX = frozenset({"degree", "scatter_add", "scatter_sum", "segment_sum"})
+_NETWORK = re.compile(r"self\.\w+$|.*(model|net|encoder|backbone)\w*\.|.*\.(encode|forward|embed)")
 _DRAWS = spellings.words("sample rsample normal multivariate_normal laplace standard_t dirichlet exponential")
 _REDUCING = REDUCTIONS - {"size"}
 _ON_TENSORS = UNARY | _REDUCING | {"softmax"}  # torch refuses a number as their operand
@@ -138,7 +140,7 @@ def _call(run: Interpreter, callee: Value, step: Step) -> Value:
         return _call_imported(run, ref.dotted, step)
     # What is called, and was neither defined nor imported, is mostly a network: `self.encoder`, or `model`.
     func = step.node.func if isinstance(step.node, cst.Call) else None
-    is_network = isinstance(func, cst.Name) or (dotted_text(func) or "").rpartition(".")[0] == "self"
+    is_network = isinstance(func, cst.Name) or _NETWORK.match(dotted_text(func) or "") is not None
     return _opaque(run, step.name, step, is_network=is_network and run.ambient == "torch")
 
 
@@ -183,7 +185,7 @@ def _opaque(run: Interpreter, dotted: str, step: Step, *, is_network: bool = Fal
             run.let_escape(arg)
     name = dotted.rpartition(".")[2]
     named = None if conventions.is_initial(name) else conventions.by_name(name)
-    if named is not None and named.kind is not Kind.OTHER:
+    if named is not None and named.kind is not Kind.OTHER and (named.dtype or named.texture < Texture.LABELS):
         return run.unknown(named)
     is_dense = (is_network and step.args) or name in _DRAWS
     return run.unknown(UNKNOWN._replace(texture=Texture.DENSE) if is_dense else UNKNOWN)

@@ -23,8 +23,8 @@ _CONFIG_SCALAR = scalar(ANY)
 _UNTRAINED = Value()  # data that no gradient flows into
 _LABELS = Value(texture=Texture.LABELS)
 _MASK = _LABELS._replace(dtype="bool")
-_DENSE = UNKNOWN._replace(texture=Texture.DENSE)
-_STEADY = UNKNOWN._replace(texture=Texture.STEADY)
+DENSE = UNKNOWN._replace(texture=Texture.DENSE)
+STEADY = UNKNOWN._replace(texture=Texture.STEADY)
 
 _COUNT = re.compile(r"(^|_)(counts?|deg|degs|degrees|tp|fp|fn|tn)(_|$)", re.IGNORECASE)
 _BY_NAME = [
@@ -40,6 +40,10 @@ _BY_NAME = [
         (r"(^|_)(cfg|config|args|opts?|options|hparams|hyp|settings|flags)$", SETTING),
         (r"(^|_)(path|dir|folder|root|filename|fname|dest|name)$", NOT_A_NUMBER),
         (r"(^|_)(causal|future|subsequent|tril|triu)_mask$", _MASK._replace(source=Source.FIXED)),
+        (  # a sequence holds at least one element
+            r"(^|_)(attention|attn|pad|padding|seq|src|tgt|text|token|[xyz])_masks?$",
+            _MASK._replace(texture=Texture.STEADY),
+        ),
         (r"(^|_)masks?_?\d?$|^(valid|keep)$", _MASK),
         (
             r"(^|_)(targets?|targs?|labels?|gt|true|truth|masks?|onehot|adj|rewards|returns|advantages|advs?)(_|$)"
@@ -47,14 +51,14 @@ _BY_NAME = [
             _LABELS,
         ),
         (
-            r"(^|_)(feats?|features?|embs?|embeds?|embeddings?|query|queries|keys?|hidden|latents?|rays|viewdirs|quats?|quaternions?)\d?(_|$)",
-            _DENSE,
+            r"(^|_)(dists?|logits?|probs?|feats?|features?|embs?|embeds?|embeddings?|query|queries|keys?|hidden|latents?|rays|viewdirs|quats?|quaternions?)\d?(_|$)",
+            DENSE,
         ),
         (r"(^|_)(lengths|lens|grads?)(_|$)", _UNTRAINED),
         (
             r"(^|_)(alphas?|betas?|sigmas?|abar|snr|cumprod|t|timesteps?|kernel|freqs?|edges|bins|priors?)(_|$)"
             r"|class_weights?|dataset|loader|(^|_)train(_|$)",
-            _STEADY,
+            STEADY,
         ),
     ]
 ]
@@ -136,10 +140,10 @@ def declared(name: str, annotation: cst.Annotation | None, otherwise: Value = UN
     if typed is None:
         if named is not None and otherwise.source is not Source.DATA:
             return named._replace(source=min(named.source, otherwise.source), guessed=False)
-        return named._replace(kind=otherwise.kind) if named in (_STEADY, _DENSE) else named or otherwise
+        return named._replace(kind=otherwise.kind) if named in (STEADY, DENSE) else named or otherwise
     if named is None:
         return typed._replace(source=min(typed.source, otherwise.source))
-    if typed.is_array and named in (_MASK, _LABELS, _UNTRAINED, _STEADY, _DENSE):
+    if typed.is_array and named.kind is Kind.UNKNOWN and named.source is Source.DATA:
         return typed._replace(
             grad=typed.grad and named.grad, dtype=typed.dtype or named.dtype, texture=named.texture
         )

@@ -135,6 +135,8 @@ def _written_out(run: Interpreter, step: Step, value: Value) -> Value:
 def _joined(run: Interpreter, step: Step) -> Value:
     """A vector that holds a 1, as homogeneous coordinates do, is never blank."""
     parts, result = step.args[0].ref, numbers_in(run, step.args[0], step)
+    if result.source is Source.DATA and result.zero and result.zero.origin is Origin.WRITTEN:
+        result = result._replace(zero=None)  # a column of indices beside the data
     holds_one = isinstance(parts, Items) and any(part.range.constant for part in parts.values)
     return result._replace(texture=Texture.DENSE) if holds_one else result
 

@@ -75,6 +75,8 @@ def randn(step: Step) -> Value:
 def uniform(step: Step) -> Value:
     first = 0 if step.args and step.args[0].kind is Kind.SCALAR else 1  # a method has its receiver first
     low, high = step.arg(first, "from", "a", "low"), step.arg(first + 1, "to", "b", "high")
+    if "*" in step.keywords:
+        return _made(step, ANY)
     if low is None and high is None:
         return rand(step)
     lo, hi = low.range.lo if low else 0, high.range.hi if high else inf

@@ -53,7 +53,7 @@ def derive(
     kind, source, grad, lost_eps, selection = result_kind(step, operands), Source.FIXED, False, None, 0
     blended = picked_by = None
     for operand in operands:
-        if operand.source is Source.DATA:
+        if operand.source is Source.DATA or operand.texture is Texture.MASK:
             blended = operand.texture if blended is None else blend(blended, operand.texture)
         source = max(source, operand.source)
         grad = grad or operand.grad

@@ -108,7 +108,8 @@ def absolute(step: Step) -> Value:
     zero = (
         None
         if x.margin
-        else x.zero or _found(step, Origin.BLANK if x.texture is Texture.PLAIN else Origin.COINCIDENCE, "abs")
+        else x.zero
+        or _found(step, Origin.BLANK if step.library and not x.texture else Origin.COINCIDENCE, "abs")
     )
     bounds = interval.absolute(x.range)
     return derive(step, bounds, zero=zero, infinite=x.infinite, margin=x.margin, capped=x.capped)

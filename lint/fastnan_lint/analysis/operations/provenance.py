@@ -19,6 +19,8 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
     is_mask = x.texture is Texture.MASK and x.range.lo >= 0 and x.range.hi <= 1
     if is_mask or (x.is_array and x.range.constant == 0):
         return Origin.COUNT
+    if x.texture is Texture.MASK and step.name == "sum" and x.made_by("mul", "add") and x.range.lo < 0:
+        return Origin.WEIGHTS  # cut off at a threshold that the largest passes
     if x.texture >= Texture.LABELS or (x.selection and x.picked_by):
         return Origin.LABELS
     if x.source is not Source.DATA or x.texture is Texture.STEADY or inner is Origin.CONSTANT:
@@ -34,6 +36,9 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
         return Origin.UNDERFLOW
     if x.texture is Texture.DENSE:
         return Origin.DENSE
+    is_energy = x.range.lo >= 0 and x.made_by("abs", "pow", "mul")
+    if step.name == "sum" and x.step is not None and not is_energy and not x.made_by("join"):
+        return Origin.WEIGHTS
     return Origin.BLANK if is_per_sample else Origin.WHOLE
 
 

@@ -18,11 +18,12 @@ def mask(step: Step) -> Value:
     kind = result_kind(step, step.args)
     source = max(value.source for value in step.args)
     # A test of a mask, as in `mask == 1`, is no better known than that mask.
-    is_named = all(
-        x.dtype == "bool" and x.texture is Texture.LABELS for x in step.args if x.source is Source.DATA
+    data = [x for x in step.args if x.source is Source.DATA]
+    texture = min(
+        (x.texture if x.dtype == "bool" and x.texture else Texture.MASK for x in data), default=Texture.MASK
     )
-    is_padding = any(x.made_by("arange") for x in step.args)  # it keeps the first element of each sequence
-    texture = Texture.LABELS if is_named or is_padding else Texture.MASK
+    if any(x.made_by("arange") for x in step.args):  # padding, which keeps the first element of each sequence
+        texture = Texture.STEADY
     return Value(kind, UNIT, source=source, dtype="bool", zero=step.evidence(Origin.MASK), texture=texture)
 
 

@@ -25,7 +25,6 @@ _MEANT_FOR_GRADIENTS = (
     Origin.SATURATION,
     Origin.EXPECTED,
     Origin.SIGMOID,
-    Origin.BLANK,
 )
 
 
@@ -39,19 +38,23 @@ def confidence_in(evidence: Evidence | None, step: Step, *, in_gradient: bool = 
     origin, stage = evidence.origin, step.context.activity.stage
     if in_gradient and stage is not Stage.TRAINING and not _is_trained(step, origin):
         return LOW
+    if origin is Origin.DRAW and not step.name.startswith("log"):
+        return LOW
     if origin is Origin.WHOLE and not _matters_as_a_whole(step):
         return LOW
     if stage is Stage.SCRIPT and _is_plain_case(step, origin):
         return MEDIUM
     is_numpy = step.result.kind is Kind.ARRAY
     if is_numpy and stage is Stage.HELPER and origin.chance is Chance.SOMETIMES:  # mostly prepares data
-        return MEDIUM if _is_plain_case(step, origin) else LOW
+        is_geometry = step.name == "div" and step.args[1].made_by("sqrt")
+        return MEDIUM if _is_plain_case(step, origin) and not is_geometry else LOW
     confidence = _BY_STAGE[stage][origin.chance - 1]
     # A loss drives a probability to its ends where it takes the log, and seldom elsewhere.
     is_probability = origin in (Origin.SOFTMAX, Origin.SIGMOID) and not step.name.startswith("log")
     if is_probability and origin is Origin.SIGMOID and not any(x.made_by("sub") for x in step.args):
         return LOW  # it is 1 from 17 on, but 0 only below -104
-    return min(confidence, MEDIUM) if in_gradient or is_probability else confidence
+    is_stray_count = origin is Origin.COUNT and not (step.name == "div" and step.args[0].made_by("sum"))
+    return min(confidence, MEDIUM) if in_gradient or is_probability or is_stray_count else confidence
 
 
 def _is_trained(step: Step, origin: Origin) -> bool:
@@ -59,6 +62,8 @@ def _is_trained(step: Step, origin: Origin) -> bool:
     stage = step.context.activity.stage
     if stage is Stage.HELPER and origin in _MEANT_FOR_GRADIENTS:
         return True
+    if stage is Stage.HELPER and origin is Origin.BLANK and step.args[0].made_by("abs", "add", "sum"):
+        return True  # a norm that is written by hand
     origins = {value.negative.origin for value in relations.ancestry(step.args[0]) if value.negative}
     return stage in (Stage.HELPER, Stage.SCRIPT) and not origins.isdisjoint((Origin.DRIFT, Origin.LAYER))
 

@@ -123,7 +123,7 @@ def at_zero(step: Step, x: Value, position: int = 0) -> Breach | None:
         step.name in DIVISIONS | ROOTS
         and x.texture is Texture.LABELS
         and x.source is Source.DATA
-        and x.step is None
+        and not (x.step or x.part_of)
     )
     named = step.evidence(Origin.LABELS, "labels or counts, by their name") if is_named else None
     return _graded(x, position, "0", x.zero or untouched or named)
@@ -168,10 +168,12 @@ def _of_quotient(step: Step) -> Breach | None:
     if breach is None:
         return _moved_pole(denominator)
     shown = breach.evidence and breach.evidence.origin
+    if shown is Origin.BLANK and denominator.made_by("maximum"):
+        return breach._replace(doubtful=True)  # both would have to be 0
     if shown in (Origin.SIGN, Origin.SATURATION) and denominator.range.lo < 0:
         return breach._replace(doubtful=True)  # it passes through 0, and seldom stops there
     if (
-        shown not in (None, Origin.COINCIDENCE, Origin.DIFFERENCE, Origin.WHOLE)
+        shown not in (None, Origin.COINCIDENCE, Origin.DIFFERENCE, Origin.WHOLE, Origin.WEIGHTS)
         or denominator.source is not Source.DATA
     ):
         return breach
@@ -186,7 +188,10 @@ def _of_quotient(step: Step) -> Breach | None:
             1,
             "0",
             total.evidence(
-                Origin.SHARE if is_ratio_of_counts or shown is Origin.WHOLE else Origin.COINCIDENCE, "a sum"
+                Origin.SHARE
+                if is_ratio_of_counts or shown in (Origin.WHOLE, Origin.WEIGHTS)
+                else Origin.COINCIDENCE,
+                "a sum",
             ),
         )
     if (span := denominator.made_by("sub")) and denominator.texture is Texture.PLAIN and _spans_data(span):
@@ -274,7 +279,11 @@ def _negative_base(step: Step) -> Breach | None:
         and not x.made_by("add", "clamp", "maximum")
     ):
         return Breach(x, 0, "negative", None)  # an eps further back kept it from 0 at most
-    if breach and breach.evidence and breach.evidence.origin is Origin.DIFFERENCE:
+    gap = x.made_by("sub")
+    is_focal = (
+        gap and gap.args[0].range.constant == 1 and not 0 < step.args[1].range.hi < 1
+    )  # `(1 - p) ** 1.5`
+    if breach and breach.evidence and breach.evidence.origin is Origin.DIFFERENCE and not is_focal:
         return breach._replace(evidence=breach.evidence._replace(origin=Origin.AGREEMENT))
     return breach
 
@@ -351,5 +360,9 @@ def _of_inverse_trig(step: Step) -> Breach | None:
     if at_end and step.name == "atanh":
         return _graded(x, 0, "exactly 1 or -1", maker)
     if at_end and _operand_gradient(step):
-        return Breach(x, 0, "exactly 1 or -1", x.lost_eps or maker, in_gradient=True)
+        clamp = x.made_by("clamp")  # limits such as `1 - eps` leave the choice to the caller
+        has_a_margin = bool(
+            clamp and not x.lost_eps and any(limit.made_by("sub") for limit in clamp.args[1:])
+        )
+        return Breach(x, 0, "exactly 1 or -1", x.lost_eps or maker, in_gradient=True, doubtful=has_a_margin)
     return None

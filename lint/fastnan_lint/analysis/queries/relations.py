@@ -48,7 +48,7 @@ def tests_operand(mask: Value, operand: Value) -> bool:
     """Tell whether `mask` compares `operand`, something that it was made from, or its magnitude."""
     # A test of `cos` is about something else than the edge of `1 - cos ** 2`.
     is_cancellation = operand.made_by("sub") and operand.zero and operand.zero.origin is Origin.ROUNDING
-    made_from = [operand] if is_cancellation else ancestry(operand)
+    made_from = [operand] if is_cancellation or operand.made_by("var", "std") else ancestry(operand)
     sources = {value.key for value in made_from if value.source is not Source.FIXED}
     for part in ancestry(mask, through=("and", "or", "not")):
         test = part.made_by(*OPPOSITE)

@@ -51,6 +51,7 @@ class Origin(Enum):
     DRAW = Chance.SOMETIMES, "rand"
 
     DENSE = Chance.SELDOM, "a statistic of dense values"
+    WEIGHTS = Chance.SELDOM, "a sum of weights that were just worked out"
     CONSTANT = Chance.SELDOM, "a constant of the run"
     DIFFERENCE = Chance.SELDOM, "a difference"
     COINCIDENCE = Chance.SELDOM, "a coincidence"
