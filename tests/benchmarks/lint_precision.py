@@ -16,16 +16,16 @@ import sys
 from pathlib import Path
 
 PROJECTS = {
-    "AI4Finance-Foundation/ElegantRL": "7c64395ff4c2",
-    "divelab/DIG": "21476b079c92",
-    "facebookresearch/audiocraft": "896ec7c47f5e",
-    "facebookresearch/SlowFast": "287ec0076846",
-    "Jingkang50/OpenOOD": "3c35632ee91b",
-    "namisan/mt-dnn": "3228e7c2f249",
-    "open-mmlab/OpenPCDet": "8cacccec11db",
-    "POSTECH-CVLab/PyTorch-StudioGAN": "947b35e9835b",
-    "RosettaCommons/RFdiffusion": "86507b6538f5",
-    "RUCAIBox/RecBole": "7b02be5ec80a",
+    "aimagelab/mammoth": "e75a491c69fd",
+    "allenai/RL4LMs": "97df0bd2f740",
+    "autonomousvision/sdfstudio": "370902a10dbe",
+    "dbolya/yolact": "902073d41472",
+    "facebookresearch/vissl": "09270ed25a6c",
+    "MoonInTheRiver/DiffSinger": "ce7789f1427d",
+    "openai/consistency_models": "e32b69ee436d",
+    "p-christ/Deep-Reinforcement-Learning-Algorithms-with-PyTorch": "4835bac8557f",
+    "THUDM/CogDL": "281f47424d58",
+    "thunlp/OpenNRE": "8e42fd712f2a",
 }
 SEED, DRAWN = 0, 60
 LABELS = Path(__file__).with_suffix(".tsv")

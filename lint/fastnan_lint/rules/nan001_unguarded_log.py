@@ -1,5 +1,7 @@
 import re
 
+import libcst as cst
+
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import LOW, MEDIUM
 from fastnan_lint.analysis.queries.domains import LOGS, unhandled_breach
@@ -16,7 +18,7 @@ _ADVICE = {
     "logit": "pass an eps",
 }
 _AS_GOOD_AS_UNKNOWN = (Origin.DIFFERENCE, Origin.COINCIDENCE, Origin.WHOLE, Origin.WEIGHTS)
-_POSITIVE_BY_NAME = re.compile(r"(^|[_.])(var|variance|std|stddev|scale|mse|temperature)s?(_|$)")
+_POSITIVE_BY_NAME = re.compile(r"(^|[_.])(var|variance|std|stddev|scale|mse|temperature|boxe|size)s?(_|$)")
 
 
 @rule(
@@ -77,7 +79,12 @@ def _is_bare_tensor(operand: Value, step: Step) -> bool:
         return False  # that term may be an eps
     if any((term.range.constant or 0) >= 1 for term in terms):
         return False  # as with log1p
-    names = " ".join(filter(None, (dotted_text(node) for node in step.operand_nodes)))
+    if operand.made_by("div") and not any(user.name == "mul" for user in step.users):
+        return False  # a ratio of sizes or rates. In a divergence, it is weighted
+    names = " ".join(
+        dotted_text(node.value if isinstance(node, cst.Subscript) else node) or ""
+        for node in step.operand_nodes
+    )
     if operand.source is not Source.DATA:  # a scale or a rate kept on `self` is trusted
         return "prob" in names
     return operand.texture is not Texture.STEADY and not _POSITIVE_BY_NAME.search(names)

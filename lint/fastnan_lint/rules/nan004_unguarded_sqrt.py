@@ -14,16 +14,16 @@ from fastnan_lint.rules.rule import Fault, fault_from, rule
         equal points. The built-in norms do not.
     """,
     bad="""
-        def distance(a, b):
+        def distance_loss(a, b):
             return (a - b).pow(2).sum(-1).sqrt()
 
-        result = distance(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
+        result = distance_loss(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
     """,
     good="""
-        def distance(a, b):
+        def distance_loss(a, b):
             return torch.linalg.vector_norm(a - b, dim=-1)
 
-        result = distance(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
+        result = distance_loss(torch.tensor([1.0, 2.0], requires_grad=True), torch.tensor([1.0, 2.0]))
     """,
     fixers=[cures.keep_in_domain],
     generality=5,

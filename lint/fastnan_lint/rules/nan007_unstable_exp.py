@@ -7,7 +7,7 @@ from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM, confidence_in
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow, formula_around, learned_exponent
 from fastnan_lint.analysis.values.evidence import Origin, Texture
-from fastnan_lint.analysis.values.value import Source, Step, Value
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 from fastnan_lint.findings import Confidence
 from fastnan_lint.rules.fixing.fix import Fix
 from fastnan_lint.rules.fixing.site import Applied, Site, has_no_effect, number, operands
@@ -263,11 +263,21 @@ def _how_large(x: Value, formula: str) -> Confidence:
         return LOW
     if formula in ("softmax", "logsumexp"):
         shift = x.made_by("sub")
-        if shift and shift.args[1].source is Source.DATA and shift.args[1].step is None:
-            return LOW  # what is subtracted may be a maximum, from a function that is out of sight
+        if (
+            shift
+            and shift.args[1].source is Source.DATA
+            and (not shift.args[1].step or shift.args[1].made_by("amax"))
+        ):
+            return LOW  # what is subtracted may be a maximum that serves
         factors = list(relations.ancestry(x, through=("mul", "div")))
         if any(factor.made_by("neg") or factor.range.hi < 0 for factor in factors):
             return LOW  # mostly of a distance or an energy, which is not negative
-        if x.made_by("div") and any(factor.made_by("matmul", "einsum") for factor in factors):
+        if x.made_by("div") and any(
+            factor.made_by("matmul", "einsum", "sum", "cosine_similarity") for factor in factors
+        ):
             return LOW  # a similarity over a temperature, mostly of unit vectors
+        if x.kind is Kind.ARRAY or x.made_by("div"):
+            return (
+                MEDIUM  # float64 reaches further, and a temperature suggests that the author knows the range
+            )
     return MEDIUM if x.negative is not None and x.negative.origin is Origin.DRIFT else HIGH

@@ -1,5 +1,5 @@
 from fastnan_lint.analysis.queries import relations
-from fastnan_lint.analysis.queries.confidence import HIGH, LOW, confidence_in
+from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM, confidence_in
 from fastnan_lint.analysis.queries.domains import DIVISIONS, PARTIAL, breach_of
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow
 from fastnan_lint.analysis.values.activity import Stage
@@ -53,8 +53,10 @@ def unsafe_where_branch(step: Step) -> Fault | None:
         "replace or clamp those elements before the operation",
         LOW
         if is_smooth and not relations.tests_for_nan(mask, step.args[0])
+        else MEDIUM
+        if chooser.name == "mul"
         else HIGH
-        if is_trained or chooser.name == "mul"
+        if is_trained
         else confidence_in(evidence, step, in_gradient=True),
         position,
     )

@@ -120,7 +120,7 @@ def test_no_call_with_odd_arguments_breaks_the_analysis():
 
 
 def long_sum(n):
-    return f"x / ({' + '.join(f'x[{i}].sum(0)' for i in range(n))})"
+    return f"x / ({' + '.join(f'mask[{i}].sum(0)' for i in range(n))})"
 
 
 def elif_chain(n):
@@ -141,7 +141,7 @@ def doubling_calls(n):
 
 
 def growing_list(n):
-    return "parts = []\n" + "parts.append(x.sum(0))\n" * n + "x / torch.stack(parts)"
+    return "parts = []\n" + "parts.append(mask.sum(0))\n" * n + "x / torch.stack(parts)"
 
 
 def nested_loops(n):

@@ -55,7 +55,7 @@ def test_cells_share_one_namespace():
 
 
 def test_a_message_quotes_the_whole_operand():
-    (finding,) = lint("def f(x): return x / x[:, 1:].norm(p=2, dim=-1, keepdim=True)")
+    (finding,) = lint("import torch\ndef f(x): return x / x[:, 1:].norm(p=2, dim=-1, keepdim=True)")
     assert "`x[:, 1:].norm(p=2, dim=-1, keepdim=True)`" in finding.message
     (finding,) = lint("def f(x): return torch.distributions.Normal(x, scale=x.relu())")
     assert "a scale of `x.relu()`" in finding.message
@@ -63,7 +63,7 @@ def test_a_message_quotes_the_whole_operand():
 
 def test_one_fault_gives_one_finding():
     assert codes("n = x.norm(); x / n + y / n") == ["NAN002"]
-    assert codes("x / x.pow(2).sum(1).sqrt()") == ["NAN004"]
+    assert codes("(x / x.pow(2).sum(1).sqrt()).backward()") == ["NAN004"]
     assert codes("def unit(v):\n    return v / v.norm()\nunit(x), unit(y)") == ["NAN002"]
     assert codes("for _ in range(3):\n    for _ in range(3):\n        x = x / x.sum()") == ["NAN002"]
     assert codes("e = x.exp()\ne / e.sum()", strict=True) == ["NAN007"]

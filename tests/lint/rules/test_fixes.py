@@ -115,8 +115,8 @@ def test_no_safe_fix_where_the_mathematics_or_a_comment_could_change(body):
 TINY, EPS = "torch.finfo(x.dtype).tiny", "torch.finfo(x.dtype).eps"
 UNSAFE = {
     "torch.log(x)": f"torch.log(x.clamp(min={TINY}))",
-    "np.log(np.abs(x))": "np.log(np.maximum(np.abs(x), np.finfo(np.float32).tiny))",
-    "x.pow(2).sum(1).sqrt()": f"x.pow(2).sum(1).clamp(min={TINY}).sqrt()",
+    "np.log(np.abs(x).sum(1))": "np.log(np.maximum(np.abs(x).sum(1), np.finfo(np.float32).tiny))",
+    "(2 * x).abs().sqrt()": f"(2 * x).abs().clamp(min={TINY}).sqrt()",
     "x.clamp(min=0).sqrt()": f"x.clamp(min={TINY}).sqrt()",
     "x.clamp(-1, 1).acos()": f"x.clamp(-1 + {EPS}, 1 - {EPS}).acos()",
     "x / x.norm(dim=0)": "x / (x.norm(dim=0) + (x.norm(dim=0) == 0))",
@@ -191,8 +191,8 @@ def test_anomaly_mode_is_removed(before, after):
 
 def test_torch_from_an_unknown_star_import_is_no_tensor():
     source = "from fastai.basics import Learner\nfrom .common import *\ndef f(x):\n    return {}\n"
-    before = "torch.sqrt(x.abs().sum(1)), torch.log(F.softmax(x, 1))"
-    after = f"torch.sqrt(x.abs().sum(1).clamp(min={TINY})), F.log_softmax(x, 1)"
+    before = "torch.sqrt(x.abs()), torch.log(F.softmax(x, 1))"
+    after = f"torch.sqrt(x.abs().clamp(min={TINY})), F.log_softmax(x, 1)"
     assert fixed(source.format(before), "--unsafe-fixes") == source.format(after)
 
 

@@ -139,7 +139,7 @@ def test_a_fix_works_on_arrays_where_the_operand_may_be_one(formula):
 @pytest.mark.parametrize(
     "formula",
     [
-        "torch.log(x / y)",  # the quotient can be NaN before the log sees it
+        "x * torch.log(x / y)",  # the quotient can be NaN before the log sees it
         "x / torch.relu(next(y))",  # it must not run twice
         "torch.log((y > 0).sum())",  # a count has no dtype with a smallest number
         "x.abs().log_()",

@@ -32,7 +32,7 @@ torch.log1p(-p)
 torch.log(torch.tanh(x) + eps)
 def g(rate):
     return torch.log(rate)
-20 * np.log10(np.abs(np.fft.rfft(array)))
+20 * torch.log10(torch.abs(torch.fft.rfft(x)))
 np.log(array.sum(axis=0))
 torch.stack([q.log() for q in x])
 (lambda q: q.log())(x.sum())
@@ -121,7 +121,7 @@ x / torch.sin(y)
 x / (1 - torch.sigmoid(y))
 x / y.clamp(min=0)
 x / F.relu(y)
-x[mask].sum() / len(x[mask])
+x[y > 0].sum() / len(x[y > 0])
 x / torch.zeros(4).index_add_(0, target, y)
 a, b = (x * y).sum(), (x * (1 - y)).sum(); a / (a + b)
 x / torch.where(y == 0, y.sum(), 0.0)
@@ -149,7 +149,7 @@ if len(x) > 0:
     x / x.sum()
 total = 0
 |for row in x:
-    total += row.sum(0)
+    total += (row > 0).sum()
 |x / total
 class A:
     def transform(self, x):
@@ -166,8 +166,8 @@ def _ratio(a, b):
     return a / b
 |_ratio(x, x.sum())
 n = x.norm(dim=1)
-|def scaled(z):
-    return z / n
+|def scaled():
+    return x / n
 def g(ray_dir):
     return ray_dir / ray_dir.norm(dim=-1)
 def g(light_dir):
@@ -195,34 +195,37 @@ x / x.sum() - 1 + eps
     Code.UNGUARDED_SQRT: """
 def loss():
     return torch.sqrt(x.var(1, correction=0))
-torch.sqrt(torch.mean((x - y) ** 2, dim=1))
+def loss():
+    return torch.sqrt(torch.mean((x - y) ** 2, dim=1))
 x.abs().sqrt()
-loss = (x - y).square().mean(1).sqrt()
-|print(loss.mean().item())
-|return loss
+def loss():
+    each = (x - y).square().mean(1).sqrt()
+    print(each.mean().item())
+    return each
 x.clamp(min=0).sqrt()
 x.posterior(y).variance.sqrt()
 F.relu(x).sqrt()
 x.abs() ** 0.5
-torch.sqrt(x[:, 0] ** 2 + x[:, 1] ** 2)
+def forward():
+    return torch.sqrt(x[:, 0] ** 2 + x[:, 1] ** 2)
 torch.sqrt((x**2).mean() - x.mean() ** 2)
 torch.sqrt(x.pow(2).sum(1) + y.pow(2).sum(1) - 2 * x @ y.T)
 torch.rsqrt(x.pow(2).mean(-1))
 mask.sum(1) ** -0.5
 np.sqrt(np.mean(array**2) - np.mean(array) ** 2)
-torch.sqrt(nn.MSELoss(reduction="none")(x, y))
+torch.sqrt(nn.MSELoss(reduction="none")(x, y)).sum().backward()
 torch.sqrt(nn.Linear(2, 2)(x))
 torch.hypot(x.relu(), y.relu())
 torch.sqrt(1 - p**2)
 parts = []
 |for row in x:
     parts.append((row - y).square().sum(1))
-|torch.stack(parts).sqrt()
+|torch.stack(parts).sqrt().backward()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(x, x.t(), beta=1, alpha=-2); d.sqrt()
 d = x.pow(2).sum(1, keepdim=True); d = d + d.t(); d.addmm_(1, -2, x, x.t()); d.sqrt()
 def loss(d):
     return torch.sqrt((d**2).sum(-1))
-d = cfg.project(x); x / torch.sqrt(torch.sum(d * d, -1))
+d = cfg.project(x); torch.sqrt(torch.sum(d * d, -1)).backward()
 """,
     Code.UNGUARDED_POWER: """
 x.abs() ** 0.3
@@ -230,7 +233,7 @@ torch.pow(x, 1 / 2.2)
 (x.abs() - y) ** 1.5
 torch.pow(x.sum(1), -1)
 (x - y.mean()).pow(1.5)
-(x - y).abs().pow(3).sum(1).pow(1 / 3)
+(x - y).abs().pow(3).sum(1).pow(1 / 3).backward()
 x.abs().pow(1 / y)
 np.power(array - array.mean(), 0.25)
 """,
@@ -389,6 +392,7 @@ x / cfg.cluster_size.unsqueeze(1)
 """,
     Code.UNGUARDED_SQRT: """
 torch.sqrt(x)
+(x - y).pow(2).sum(-1).sqrt()
 torch.sqrt(torch.dot(x, x))
 torch.einsum("bi,bi->b", x, x).sqrt()
 torch.sqrt(torch.mean((x - y) ** 2))

@@ -21,7 +21,7 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
         return Origin.COUNT
     if x.texture is Texture.MASK and step.name == "sum" and x.made_by("mul", "add") and x.range.lo < 0:
         return Origin.WEIGHTS  # cut off at a threshold that the largest passes
-    if x.texture >= Texture.LABELS or (x.selection and x.picked_by):
+    if (x.texture >= Texture.LABELS and inner is not Origin.DIFFERENCE) or (x.selection and x.picked_by):
         return Origin.LABELS
     if x.source is not Source.DATA or x.texture is Texture.STEADY or inner is Origin.CONSTANT:
         return Origin.CONSTANT

@@ -108,7 +108,12 @@ def counted(step: Step) -> Value:
 def size(step: Step) -> Value:
     """A size is trusted not to be 0, unless a mask chose the elements."""
     if step.args[0].selection:
-        return Value(Kind.SCALAR, NON_NEGATIVE, zero=step.evidence(Origin.LABELS, "the size of a selection"))
+        is_shown = step.args[0].picked_by is not None
+        return Value(
+            Kind.SCALAR,
+            NON_NEGATIVE,
+            zero=step.evidence(Origin.LABELS if is_shown else Origin.COINCIDENCE, "the size of a selection"),
+        )
     return Value(Kind.SCALAR, AT_LEAST_ONE, source=Source.FIXED)
 
 

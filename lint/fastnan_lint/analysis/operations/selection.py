@@ -54,7 +54,11 @@ def _at_least(step: Step, x: Value, floor: Value) -> Value:
     bounds, margin = interval.maximum(x.range, floor.range), max(_floor_size(floor), x.margin)
     zero = None
     if not margin:
-        at_zero = floor.range.constant == 0 and x.source is not Source.FIXED
+        at_zero = (
+            floor.range.constant == 0
+            and x.source is not Source.FIXED
+            and (x.is_array or step.library is not None)
+        )
         zero = likelier(x.zero or floor.zero, step.evidence(Origin.EDGE, "a floor of 0") if at_zero else None)
     negative = None if margin else x.negative
     return derive(step, bounds, (x, floor), zero=zero, negative=negative, margin=margin, capped=x.capped)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from fastnan_lint.analysis.operations.spellings import words
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Chance, Evidence, Origin
-from fastnan_lint.analysis.values.value import Kind, Step, Value
+from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 from fastnan_lint.findings import Confidence
 
 LOW, MEDIUM, HIGH = Confidence
@@ -16,83 +17,115 @@ _BY_STAGE = {  # for the chances seldom, sometimes, often and surely
     Stage.METRIC: (LOW, MEDIUM, MEDIUM, HIGH),
     Stage.TRAINING: (LOW, MEDIUM, HIGH, HIGH),
 }
-# The author of these has thought of the edge, or writes a norm or a distance for each sample, as losses do.
-_MEANT_FOR_GRADIENTS = (
-    Origin.EDGE,
-    Origin.RELU,
-    Origin.AGREEMENT,
-    Origin.ROUNDING,
-    Origin.SATURATION,
-    Origin.EXPECTED,
-    Origin.SIGMOID,
-)
-
-
 _PLAIN_EDGES = (Origin.EDGE, Origin.RELU, Origin.DRAW, Origin.DRIFT, Origin.ROUNDING, Origin.AGREEMENT)
+_STATISTICS = (Origin.BLANK, Origin.WHOLE, Origin.AGREEMENT, Origin.RELU, Origin.EDGE)
+_IN_A_STATISTIC = words("sum mean norm std var ptp amax sqrt pow abs add sub mul join")
 
 
 def confidence_in(evidence: Evidence | None, step: Step, *, in_gradient: bool = False) -> Confidence:
     """Rate a failure of `step`. With `in_gradient` its value is finite, and only its slope is not."""
-    if evidence is None:
+    if evidence is None or (in_gradient and not _reaches_backward(step, evidence.origin)):
         return LOW
     origin, stage = evidence.origin, step.context.activity.stage
-    if in_gradient and stage is not Stage.TRAINING and not _is_trained(step, origin):
+    if not _matters_to(step, origin):
         return LOW
-    if origin is Origin.DRAW and not step.name.startswith("log"):
-        return LOW
-    if origin is Origin.WHOLE and not _matters_as_a_whole(step):
-        return LOW
-    if stage is Stage.SCRIPT and _is_plain_case(step, origin):
-        return MEDIUM
-    is_numpy = step.result.kind is Kind.ARRAY
-    if is_numpy and stage is Stage.HELPER and origin.chance is Chance.SOMETIMES:  # mostly prepares data
-        is_geometry = step.name == "div" and step.args[1].made_by("sqrt")
-        return MEDIUM if _is_plain_case(step, origin) and not is_geometry else LOW
+    # NumPy code in a helper mostly prepares data, as the top of a script does.
+    is_preparation = stage is Stage.SCRIPT or (stage is Stage.HELPER and step.result.kind is Kind.ARRAY)
+    if is_preparation and origin.chance is Chance.SOMETIMES:
+        return MEDIUM if _is_plain_case(step, origin) else LOW
     confidence = _BY_STAGE[stage][origin.chance - 1]
-    # A loss drives a probability to its ends where it takes the log, and seldom elsewhere.
-    is_probability = origin in (Origin.SOFTMAX, Origin.SIGMOID) and not step.name.startswith("log")
-    if is_probability and origin is Origin.SIGMOID and not any(x.made_by("sub") for x in step.args):
-        return LOW  # it is 1 from 17 on, but 0 only below -104
-    is_stray_count = origin is Origin.COUNT and not (step.name == "div" and step.args[0].made_by("sum"))
-    return min(confidence, MEDIUM) if in_gradient or is_probability or is_stray_count else confidence
+    return confidence if not in_gradient and _is_textbook_case(step, origin) else min(confidence, MEDIUM)
 
 
-def _is_trained(step: Step, origin: Origin) -> bool:
-    """Outside a forward pass or a loss, tell a result that evidently reaches a backward pass."""
-    stage = step.context.activity.stage
-    if stage is Stage.HELPER and origin in _MEANT_FOR_GRADIENTS:
+def _reaches_backward(step: Step, origin: Origin) -> bool:
+    """Tell a result that evidently reaches a backward pass, or whose author has had its edge in mind."""
+    stage, x = step.context.activity.stage, step.args[0]
+    if stage in (Stage.TRAINING, Stage.METRIC, Stage.SETUP):
+        return stage is Stage.TRAINING
+    at_edge = x.made_by("clamp", "maximum", "relu", "abs", "tanh", "sub") or origin in (
+        Origin.EXPECTED,
+        Origin.ROUNDING,
+    )
+    if stage is Stage.HELPER and at_edge:
         return True
-    if stage is Stage.HELPER and origin is Origin.BLANK and step.args[0].made_by("abs", "add", "sum"):
-        return True  # a norm that is written by hand
-    origins = {value.negative.origin for value in relations.ancestry(step.args[0]) if value.negative}
-    return stage in (Stage.HELPER, Stage.SCRIPT) and not origins.isdisjoint((Origin.DRIFT, Origin.LAYER))
+    origins = {value.negative.origin for value in relations.ancestry(x) if value.negative}
+    return not origins.isdisjoint((Origin.DRIFT, Origin.LAYER))
 
 
-def _is_plain_case(step: Step, origin: Origin) -> bool:
-    """Tell a division by a mask's sum, or by each sample's own norm or spread."""
-    if step.name != "div":
-        return origin in _PLAIN_EDGES or (origin is Origin.BLANK and step.name.startswith("log"))
-    return origin is Origin.LABELS or (
-        origin in (Origin.BLANK, Origin.WHOLE) and relations.share_data(*step.args[:2])
+def _matters_to(step: Step, origin: Origin) -> bool:
+    """Tell whether this operation, as opposed to others, is seen to fail on such a value."""
+    is_log = step.name.startswith("log")
+    if origin is Origin.SIGMOID:  # it is 1 from 17 on, but 0 only below -104
+        return is_log or any(x.made_by("sub") for x in step.args)
+    if origin is Origin.DRAW:
+        return is_log
+    if step.name == "div" and origin in _STATISTICS:
+        return _divides_by_what_vanishes(step, origin)
+    return origin is not Origin.WHOLE or (
+        step.context.activity.stage is Stage.TRAINING and step.library == "torch"
     )
 
 
-def _matters_as_a_whole(step: Step) -> bool:
-    """A whole tensor may be one sample or one batch, and then it can be blank. A dataset cannot."""
-    stage = step.context.activity.stage
-    if step.name != "div":
-        return stage is Stage.TRAINING and step.library == "torch"
+def _divides_by_what_vanishes(step: Step, origin: Origin) -> bool:
+    """What is scaled by its own statistic can be blank. Other lengths are mostly known not to be 0."""
     numerator, denominator = step.args[:2]
-    if any(x.made_by("std", "var", "mean") for x in relations.ancestry(denominator, through=("sqrt",))):
-        return stage is Stage.TRAINING and not numerator.made_by("sum", "mean")
-    if numerator.made_by("sum", "mean", "matmul", "norm"):  # it is not the tensor itself that is scaled
-        return _is_weighted_mean(numerator, denominator)
-    is_peak = stage is Stage.HELPER and denominator.made_by("amax") is not None
-    return (step.library == "torch" or is_peak) and relations.share_data(numerator, denominator)
+    stage = step.context.activity.stage
+    if _is_weighted_mean(step):
+        return True
+    if origin is Origin.WHOLE:  # it may be one sample or one batch, but as well a dataset or a kernel
+        if any(x.made_by("std", "var", "mean") for x in relations.ancestry(denominator, through=("sqrt",))):
+            return stage is Stage.TRAINING and not numerator.made_by("sum", "mean")
+        is_peak = stage is Stage.HELPER and denominator.made_by("amax") is not None
+        return (step.library == "torch" or is_peak) and _scales_itself(step)
+    if stage in (Stage.TRAINING, Stage.METRIC) and origin in (Origin.BLANK, Origin.RELU):
+        return True
+    factors = relations.ancestry(denominator, through=("mul",))
+    if any(factor.made_by("relu", "clamp", "abs", "sin", "std", "sub") for factor in factors):
+        return True
+    total = denominator.made_by("sum")
+    is_row_sum = total is not None and not total.args[0].made_by("pow", "mul")
+    return is_row_sum or numerator.source is Source.FIXED or _scales_itself(step)
 
 
-def _is_weighted_mean(numerator: Value, denominator: Value) -> bool:
+def _scales_itself(division: Step) -> bool:
+    """Tell `x / x.norm()`, and `(x - mean) / x.std()`."""
+    scaled = {value.key for value in relations.ancestry(division.args[0], through=("sub", "mul"))}
+    measured = relations.ancestry(division.args[1], through=_IN_A_STATISTIC)
+    data = (value for value in measured if value.source is not Source.FIXED or value.guessed)
+    return any(value.key in scaled or value.part_of in scaled for value in data)
+
+
+def _is_weighted_mean(division: Step) -> bool:
     """In `(x * w).sum() / w.sum()`, `w` is mostly a mask, whatever its name."""
-    total, weights = numerator.made_by("sum"), denominator.made_by("sum")
+    total, weights = (value.made_by("sum") for value in division.args[:2])
     product = total and total.args[0].made_by("mul")
     return bool(product and weights and any(factor.key == weights.args[0].key for factor in product.args))
+
+
+def _is_plain_case(step: Step, origin: Origin) -> bool:
+    """Tell an operand at an evident edge, and a division by a mask's sum or by a tensor's own statistic."""
+    if step.name != "div":
+        return origin in _PLAIN_EDGES or (origin is Origin.BLANK and _is_log_of_a_total(step))
+    is_geometry = step.result.kind is Kind.ARRAY and step.args[1].made_by("sqrt") is not None
+    return origin is Origin.LABELS or (origin in _STATISTICS and _scales_itself(step) and not is_geometry)
+
+
+def _is_log_of_a_total(step: Step) -> bool:
+    return step.name.startswith("log") and not step.args[0].made_by("abs", "div")
+
+
+def _is_textbook_case(step: Step, origin: Origin) -> bool:
+    """Tell the forms of a likely fault in which it is known to end training runs."""
+    if origin in (Origin.SOFTMAX, Origin.SIGMOID):
+        return step.name.startswith("log") and _is_whole_probability(step.args[0], origin)
+    if origin is Origin.COUNT:
+        return step.name == "div" and step.args[0].made_by("sum") is not None
+    return origin.chance is Chance.SURELY or origin is Origin.LAYER
+
+
+def _is_whole_probability(x: Value, origin: Origin) -> bool:
+    """One that was picked out is mostly the likeliest, and logits over a temperature are mostly cosines."""
+    if origin is Origin.SIGMOID:
+        return x.made_by("sigmoid", "sub", "add", "neg") is not None
+    softmax = x.made_by("softmax")
+    return softmax is not None and not softmax.args[0].made_by("div") and not x.part_of
