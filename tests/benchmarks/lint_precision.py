@@ -16,16 +16,16 @@ import sys
 from pathlib import Path
 
 PROJECTS = {
-    "aimagelab/mammoth": "e75a491c69fd",
-    "allenai/RL4LMs": "97df0bd2f740",
-    "autonomousvision/sdfstudio": "370902a10dbe",
-    "dbolya/yolact": "902073d41472",
-    "facebookresearch/vissl": "09270ed25a6c",
-    "MoonInTheRiver/DiffSinger": "ce7789f1427d",
-    "openai/consistency_models": "e32b69ee436d",
-    "p-christ/Deep-Reinforcement-Learning-Algorithms-with-PyTorch": "4835bac8557f",
-    "THUDM/CogDL": "281f47424d58",
-    "thunlp/OpenNRE": "8e42fd712f2a",
+    "DeepGraphLearning/torchdrug": "6066fbd82360",
+    "OpenNMT/OpenNMT-py": "97111d97551c",
+    "PKU-Alignment/omnisafe": "15603dd7a654",
+    "Pointcept/Pointcept": "d74c646db6ab",
+    "RVC-Boss/GPT-SoVITS": "48b1a0169a28",
+    "salesforce/ALBEF": "b9727e43c304",
+    "threestudio-project/threestudio": "28d9d80d9d00",
+    "TsingZ0/PFLlib": "d832e76f6a23",
+    "visionml/pytracking": "7eb9e74bd3d4",
+    "zhanghang1989/PyTorch-Encoding": "ac748410dfc8",
 }
 SEED, DRAWN = 0, 60
 LABELS = Path(__file__).with_suffix(".tsv")

@@ -85,6 +85,8 @@ def _is_bare_tensor(operand: Value, step: Step) -> bool:
         dotted_text(node.value if isinstance(node, cst.Subscript) else node) or ""
         for node in step.operand_nodes
     )
-    if operand.source is not Source.DATA:  # a scale or a rate kept on `self` is trusted
+    if operand.source is not Source.DATA or names.startswith(
+        "self."
+    ):  # a scale or a rate kept on `self` is trusted
         return "prob" in names
     return operand.texture is not Texture.STEADY and not _POSITIVE_BY_NAME.search(names)

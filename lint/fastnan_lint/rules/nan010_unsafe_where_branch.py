@@ -4,7 +4,9 @@ from fastnan_lint.analysis.queries.domains import DIVISIONS, PARTIAL, breach_of
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Origin
+from fastnan_lint.analysis.values.narrowing import OPPOSITE
 from fastnan_lint.analysis.values.value import Step, Value
+from fastnan_lint.findings import Confidence
 from fastnan_lint.rules.rule import Fault, rule
 
 
@@ -43,21 +45,13 @@ def unsafe_where_branch(step: Step) -> Fault | None:
     if position is None:
         return None
     evidence = chooser.evidence(Origin.EXPECTED, "where" if chooser.name == "where" else "a mask")
-    is_trained = step.context.activity.stage is Stage.TRAINING
-    is_smooth = step.name == "pow" and step.args[1].range.lo > 1  # it fails only for a negative base
     harm = "a NaN value" if chooser.name == "mul" else "a NaN gradient"
     action = "division by" if step.name in DIVISIONS else f"{step.name} of"
     return Fault(
         f"{action} {{operand}} gives the rejected elements {harm}",
         evidence,
         "replace or clamp those elements before the operation",
-        LOW
-        if is_smooth and not relations.tests_for_nan(mask, step.args[0])
-        else MEDIUM
-        if chooser.name == "mul"
-        else HIGH
-        if is_trained
-        else confidence_in(evidence, step, in_gradient=True),
+        _confidence(step, chooser, mask, position),
         position,
     )
 
@@ -70,3 +64,21 @@ def _failing_operand(step: Step, mask: Value) -> int | None:
         return 0 if can_overflow(step) and relations.tests_operand(mask, step.args[0]) else None
     breach = breach_of(step)
     return breach.position if breach and relations.tests_operand(mask, breach.operand) else None
+
+
+def _confidence(step: Step, chooser: Step, mask: Value, position: int) -> Confidence:
+    if not relations.tests_for_nan(mask, step.args[0]):
+        if step.name == "pow" and step.args[1].range.lo > 1:  # it fails only for a negative base
+            return LOW
+        tested = {
+            value.key for value in relations.ancestry(mask, through=(*OPPOSITE, "and", "or", "not", "abs"))
+        }
+        if (
+            chooser.name == "mul" and step.args[position].key not in tested
+        ):  # the mask may have another purpose
+            return LOW
+    if chooser.name == "mul":
+        return MEDIUM
+    if step.context.activity.stage is Stage.TRAINING:
+        return HIGH
+    return confidence_in(chooser.evidence(Origin.EXPECTED), step, in_gradient=True)

@@ -34,7 +34,9 @@ def inf_times_mask(step: Step) -> Fault | None:
         a, b = step.args[:2]
         if a.infinite is None or b.infinite is None or b.made_by("neg"):
             return None
-        is_shift = bool(b.made_by("amax") or b.part_of)  # fails only for a row that is infinite throughout
+        is_shift = bool(
+            b.made_by("amax", "amin") or b.part_of
+        )  # fails only for a row that is infinite throughout
         is_sure = not is_shift and not a.made_by("join") and not b.made_by("join")  # or it only starts as inf
         advice = "use a large finite number"
         return Fault("infinity minus infinity is NaN", a.infinite, advice, MEDIUM if is_sure else LOW)

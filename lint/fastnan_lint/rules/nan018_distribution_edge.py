@@ -1,5 +1,6 @@
-from fastnan_lint.analysis.queries.confidence import MEDIUM
+from fastnan_lint.analysis.queries.confidence import LOW, MEDIUM
 from fastnan_lint.analysis.queries.domains import at_zero, below_zero, likeliest
+from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
@@ -45,13 +46,16 @@ def distribution_edge(step: Step) -> Fault | None:
         x = step.arg(position, keyword)
         breach = x and likeliest(step, below_zero(step, x), at_zero(step, x))
         if breach:
+            is_estimate = breach.evidence is not None and breach.evidence.origin is Origin.BLANK
             fault = fault_from(
                 breach._replace(position=position),
                 step,
                 f"{step.name} with a {keyword} of",
                 "keep it above a small positive minimum",
             )
-            return fault._replace(confidence=min(fault.confidence, MEDIUM), keyword=keyword)
+            return fault._replace(
+                confidence=min(fault.confidence, LOW if is_estimate else MEDIUM), keyword=keyword
+            )
     return None
 
 

@@ -17,7 +17,6 @@ def surest(source):
 
 IN_A_LOSS = {
     "high": """
-x.sum() / (target == 1).sum()
 torch.log(net(x).softmax(1))
 torch.log(1 - torch.sigmoid(x))
 torch.log(nn.Linear(2, 2)(x))
@@ -35,6 +34,7 @@ x / F.relu(net(x)).sum(1)
 (x - y).pow(2).sum(-1).sqrt()
 torch.sqrt((x * x).mean(1) - x.mean(1) ** 2)
 x[target == 1].mean()
+x.sum() / (target == 1).sum()
 1 / torch.bincount(target)
 x[..., :2] / x[..., 2:]
 w = torch.ones(2, requires_grad=True); w.log()
@@ -103,10 +103,10 @@ def test_how_the_zero_comes_about(level, body):
 @pytest.mark.parametrize(
     ("header", "count", "slope"),
     [
-        ("class A(nn.Module):\n  def forward(self, x, y):", "high", "medium"),
-        ("class DiceLoss:\n  def __call__(self, x, y):", "high", "medium"),
+        ("class A(nn.Module):\n  def forward(self, x, y):", "medium", "medium"),
+        ("class DiceLoss:\n  def __call__(self, x, y):", "medium", "medium"),
         ("def main(x, y):\n  for _ in range(9):", "low", "low"),
-        ("def main(x, y):\n  for _ in range(9):\n    x.backward()", "high", "medium"),
+        ("def main(x, y):\n  for _ in range(9):\n    x.backward()", "medium", "medium"),
         ("def accuracy(x, y):", "medium", "low"),
         ("def heat(x, y):\n    plt.imshow(x)", "low", "low"),
         ("def plot_curves(x, y):", "low", "low"),

@@ -57,8 +57,10 @@ def _matters_to(step: Step, origin: Origin) -> bool:
     is_log = step.name.startswith("log")
     if origin is Origin.SIGMOID:  # it is 1 from 17 on, but 0 only below -104
         return is_log or any(x.made_by("sub") for x in step.args)
-    if origin is Origin.DRAW:
+    if origin in (Origin.DRAW, Origin.EYE):
         return is_log
+    if is_log and origin is Origin.BLANK and step.result.kind is Kind.ARRAY:
+        return _is_log_of_a_total(step)
     if step.name == "div" and origin in _STATISTICS:
         return _divides_by_what_vanishes(step, origin)
     return origin is not Origin.WHOLE or (
@@ -74,9 +76,11 @@ def _divides_by_what_vanishes(step: Step, origin: Origin) -> bool:
         return True
     if origin is Origin.WHOLE:  # it may be one sample or one batch, but as well a dataset or a kernel
         if any(x.made_by("std", "var", "mean") for x in relations.ancestry(denominator, through=("sqrt",))):
-            return stage is Stage.TRAINING and not numerator.made_by("sum", "mean")
+            is_spread = denominator.made_by("mean") is None
+            return stage is Stage.TRAINING and is_spread and not numerator.made_by("sum", "mean")
         is_peak = stage is Stage.HELPER and denominator.made_by("amax") is not None
-        return (step.library == "torch" or is_peak) and _scales_itself(step)
+        is_input = step.library == "torch" and numerator.made_by("relu", "abs", "join") is numerator.step
+        return (is_input or is_peak) and _scales_itself(step)
     if stage in (Stage.TRAINING, Stage.METRIC) and origin in (Origin.BLANK, Origin.RELU):
         return True
     factors = relations.ancestry(denominator, through=("mul",))
@@ -111,15 +115,13 @@ def _is_plain_case(step: Step, origin: Origin) -> bool:
 
 
 def _is_log_of_a_total(step: Step) -> bool:
-    return step.name.startswith("log") and not step.args[0].made_by("abs", "div")
+    return step.name.startswith("log") and not step.args[0].made_by("abs", "div", "mean")
 
 
 def _is_textbook_case(step: Step, origin: Origin) -> bool:
     """Tell the forms of a likely fault in which it is known to end training runs."""
     if origin in (Origin.SOFTMAX, Origin.SIGMOID):
         return step.name.startswith("log") and _is_whole_probability(step.args[0], origin)
-    if origin is Origin.COUNT:
-        return step.name == "div" and step.args[0].made_by("sum") is not None
     return origin.chance is Chance.SURELY or origin is Origin.LAYER
 
 

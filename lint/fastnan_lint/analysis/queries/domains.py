@@ -124,6 +124,7 @@ def at_zero(step: Step, x: Value, position: int = 0) -> Breach | None:
         and x.texture is Texture.LABELS
         and x.source is Source.DATA
         and not (x.step or x.part_of)
+        and isinstance(step.node_of(position), cst.Name)
     )
     named = step.evidence(Origin.LABELS, "labels or counts, by their name") if is_named else None
     return _graded(x, position, "0", x.zero or untouched or named)
