@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fastnan_lint.catalogue import Code
 
+from tests.lint.command_harness import findings
 from tests.lint.source_harness import lint
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -45,3 +46,10 @@ def test_strict_only_adds_findings():
 
 def test_safe_examples_get_none():
     assert lint((FIXTURES / "safe.py").read_text()) == []
+
+
+def test_the_shapes_of_research_code_with_their_imports_followed():
+    risky, safe = (FIXTURES / "research" / name for name in ("risky.py", "safe.py"))
+    marked = {n for n, line in enumerate(risky.read_text().splitlines(), 1) if "# expect:" in line}
+    assert len(marked) == 32 and marked <= {finding["line"] for finding in findings("--strict", risky)}
+    assert findings(safe) == []
