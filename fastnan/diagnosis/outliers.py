@@ -40,10 +40,10 @@ class Outliers:
         return marked(self.elements.T) if self.is_table else ()
 
     @property
-    def has_scale(self) -> bool:
-        """Is there a column of theirs in which most other rows are not zero?"""
-        in_use = (self.values != 0) & ~self.elements
-        return bool((self.elements.any(0) & (2 * in_use.sum(0) > len(self.values))).any())
+    def may_be_sparse(self) -> bool:
+        """Are they all positive values in columns that are mostly zero, as rare payments are?"""
+        is_mostly_zero = 2 * (self.values == 0).sum(0) >= len(self.values)
+        return bool((is_mostly_zero & (self.values > 0))[self.elements].all())
 
     def within(self, rows: Rows) -> "Outliers | None":
         """Keep only the outliers in these rows."""

@@ -9,7 +9,7 @@ from torch import nn
 
 from fastnan.diagnosis.findings import Findings
 from fastnan.diagnosis.operands import summarise
-from fastnan.diagnosis.outliers import HUGE_DATA_HINT, Outliers, outliers_in
+from fastnan.diagnosis.outliers import ABSURD_RATIO, HUGE_DATA_HINT, Outliers, outliers_in
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.diagnosis.replay.pauses import inspecting
 from fastnan.diagnosis.replay.replayer import Failure, Replayer, Step
@@ -23,6 +23,7 @@ from fastnan.tensors.nested import Layout, Rows
 _SURELY_ORDINARY, _NEVER_ORDINARY = 3, 10
 # An experiment confirms the rows, so they need not be as far out as when nothing does.
 _SUSPECT_RATIO = 10
+_SENTINEL_RATIO = 300
 # One operation accounts for a spike if it enlarged its operands this much, and by half of the spike's digits.
 _CLEAR_LEAP = 100
 _STEEP = frozenset(("div", "reciprocal", "exp", "pow", "rsqrt"))
@@ -75,13 +76,14 @@ def outlying_values(
     batch: Any,
     n_inputs: int | None = None,
     n_rows: int | None = None,
-    needs_scale: bool = False,  # a sparse column, such as a rare payment, does not count
+    sentinels_only: bool = False,  # leave out what a heavy tail or a sparse column may hold
 ) -> Diagnosis | None:
     """Name the rows that hold a value orders of magnitude from the rest of its column. Replays nothing."""
     layout = Layout(batch, n_inputs, n_rows)
     with inspecting():
-        found = list(outliers_in(stored_tensors(batch, {}), layout))
-        found = [one for one in found if one.has_scale or not needs_scale]
+        ratio = _SENTINEL_RATIO if sentinels_only else ABSURD_RATIO
+        found = list(outliers_in(stored_tensors(batch, {}), layout, ratio))
+        found = [one for one in found if not (sentinels_only and one.may_be_sparse)]
         return _of_outliers(found, layout) if found else None
 
 

@@ -34,7 +34,7 @@ class Driver:
         loop: Loop,
         settings: Settings,
         history: History,
-        stop: Callable[[], None],
+        stop: Callable[[bool], None],  # told whether the weights are broken, and so must not be saved
         trackers: Mapping[int, ItemTracker],  # by their loader's id
     ) -> None:
         refuse_unsupported([*loop.model.modules(), *loop.optimizers], settings.action == "rollback")
@@ -139,7 +139,7 @@ class Driver:
             self.core.finish()
             raise NonFiniteError(str(incident), incident)
         if incident.action == "stop":
-            self._stop()
+            self._stop(incident.trigger in ("weights", "initial_weights"))
         return True
 
     def finish(self) -> None:

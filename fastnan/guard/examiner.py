@@ -87,10 +87,10 @@ class Examiner:
         return self._replayed(explain_spike, None, usual_norm=usual_norm)
 
     @_or_else(None)
-    def outliers(self, needs_scale: bool = False) -> Diagnosis | None:
+    def outliers(self, sentinels_only: bool = False) -> Diagnosis | None:
         """Find the rows that hold absurd values, without a replay."""
         return self._with_samples(
-            outlying_values(self._kept.batch, self._kept.n_inputs, self._kept.n_loaded(), needs_scale)
+            outlying_values(self._kept.batch, self._kept.n_inputs, self._kept.n_loaded(), sentinels_only)
         )
 
     def fails(self, loss_scale: float = 1.0) -> bool | None:

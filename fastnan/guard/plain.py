@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ from fastnan.tensors.torch_internals import has_step_hooks, holds_gradients_back
 T = TypeVar("T")
 _WORDS = Words("Guard(model, optimizer, {})")
 # Running a notebook's cell again makes a new guard, and the old one must not go on scaling the rate.
-_HOOKS: WeakKeyDictionary[Optimizer, list[Any]] = WeakKeyDictionary()
+_GUARDS: WeakKeyDictionary[Optimizer, "ref[Guard]"] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -175,7 +175,7 @@ class Guard(Records, Misplaced):
 
     def _drive(self, act: Callable[[Driver], T]) -> T:
         if self._driver is None:
-            self._driver = Driver(self._loop, self._settings, self._history, lambda: None, self._trackers)
+            self._driver = Driver(self._loop, self._settings, self._history, lambda _: None, self._trackers)
             for optimizer in self._stepping:
                 self._hook(optimizer)
         try:
@@ -186,12 +186,19 @@ class Guard(Records, Misplaced):
             raise
 
     def _hook(self, optimizer: Optimizer) -> None:
-        for handle in _HOOKS.pop(optimizer, ()):
-            handle.remove()
-        _HOOKS[optimizer] = self._own_hooks[optimizer] = [
+        if (reference := _GUARDS.get(optimizer)) and (earlier := reference()):
+            earlier._unhook(optimizer)
+        _GUARDS[optimizer] = ref(self)
+        self._own_hooks[optimizer] = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
         ]
+
+    def _unhook(self, optimizer: Optimizer) -> None:
+        for handle in self._own_hooks.pop(optimizer, ()):
+            handle.remove()
+        if self._driver is not None:
+            self._driver.core.rates.restore()  # Ctrl-C may have landed in a step
 
     def _before_step(self, *args: Any) -> None:
         if self._driver is not None:
@@ -203,10 +210,9 @@ class Guard(Records, Misplaced):
             self._driver.core.after_step(clears_all=len(self._stepped) == len(self._stepping))
 
     def _close(self) -> None:
-        for handles in self._own_hooks.values():
-            for handle in handles:
-                handle.remove()
-        self._driver, self._own_hooks, self._n_epochs, self._number = None, {}, 0, -1
+        for optimizer in list(self._own_hooks):
+            self._unhook(optimizer)
+        self._driver, self._n_epochs, self._number = None, 0, -1
 
 
 def _innermost(optimizer: Any) -> Optimizer:

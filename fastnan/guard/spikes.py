@@ -7,6 +7,8 @@ from statistics import median
 from typing import Literal
 
 FACTOR = 10
+# With tiny batches, ordinary data now and then passes that.
+_WITHOUT_OUTLIERS = 30
 # What the peak is taken to be, at the least, while it cannot be trusted.
 _ORDINARY_NORM = 10.0
 # A model that fits its data has tiny norms, and then one of about this size whenever it errs.
@@ -46,7 +48,7 @@ class GradientHistory:
             return "none"
         is_unfrozen = n_gradients > self._n_gradients
         # A rare class may not have come yet in the opening batches.
-        factor = FACTOR if len(self._opening) == _OPENING else _STRAY
+        factor = _WITHOUT_OUTLIERS if len(self._opening) == _OPENING else _STRAY
         if norm <= factor * self.usual or is_unfrozen or not self._opening or self._streak >= _NEW_LEVEL:
             return "needs outliers"
         return "follows a spike" if self._streak else "spike"

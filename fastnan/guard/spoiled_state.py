@@ -42,6 +42,8 @@ class SpoiledState:
 
     def _slots(self) -> Iterator[_Slot]:
         for module, path in self._model.modules.names.items():
+            if hasattr(type(module), "compute"):  # a metric, which the trainer resets
+                continue
             # A list may be a record of the batches, which is the user's to read.
             held = own_attributes(module).items()
             attributes = [key for key, value in held if isinstance(value, torch.Tensor | tuple)]

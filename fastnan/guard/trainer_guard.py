@@ -51,7 +51,7 @@ class TrainerGuard(Records, Misplaced):
         scaler: Any,
         subject: Any,
         callbacks: Sequence[Any],
-        stop: Callable[[], None],
+        stop: Callable[[bool], None],
     ) -> Driver:
         others = [callback for callback in callbacks if callback is not self]
         loop = Loop(

@@ -76,7 +76,7 @@ class TrendWatch:
     def _leap(self, reading: Reading) -> Incident | None:
         """Answer running statistics that have leapt, if a few absurd values account for it."""
         fit = self._fit
-        own = fit.examiner.outliers(needs_scale=True)
+        own = fit.examiner.outliers(sentinels_only=True)
         seen = fit.ranks.gather((own, fit.model.leapt_buffers(STATISTICS_FACTOR) if own else ()))
         if not (at_fault := [rank for rank, (_, buffers) in enumerate(seen) if buffers]):
             return None

@@ -37,6 +37,11 @@ class _Sighting(NamedTuple):
     answer: Answer = Answer()
     was_replayed: bool = False
     notes: tuple[str, ...] = ()
+    is_of_training: bool = False
+
+    @property
+    def trigger(self) -> Trigger:
+        return "validation" if is_loss(self.name) and not self.is_of_training else "metric"
 
 
 def is_loss(name: str) -> bool:
@@ -97,8 +102,9 @@ class ValidationWatch:
         together: bool = True,  # False where other ranks may not be validating
     ) -> Incident | None:
         """Report what the pass found, and return an incident if the fit is to end."""
-        numbers = {name: x for name, x in metrics.items() if isinstance(x, float) or _is_scalar(x)}
-        values = dict(zip(numbers, finite.read([torch.as_tensor(x) for x in numbers.values()]), strict=True))
+        if self._fit.journal.has_ended:  # a trainer may validate once more on its way out
+            return None
+        values = _as_numbers(metrics)
         bad = _nonfinite(values)
         own, self._sightings = self._sightings, {}
         if own and (mended := self._state.mend()):
@@ -114,9 +120,15 @@ class ValidationWatch:
             return self._report_all(dict(enumerate(ranks.gather(own))), values)
         for symptoms, one in own.items():
             self._report(symptoms, {ranks.own: one}, values, is_alone=True)
-            if not self._fit.policy.only_warns(_trigger(one.name)):
+            if not self._fit.policy.only_warns(one.trigger):
                 self.held_back.setdefault(symptoms, one)
         return None
+
+    def end_training(self, metrics: Mapping[str, Any]) -> None:
+        """Call on every rank: name what an epoch's training has logged that is not finite."""
+        values = _as_numbers(metrics)
+        own = {name: _Sighting(name, x, is_of_training=True) for name, x in _nonfinite(values).items()}
+        self._report_all(dict(enumerate(self._fit.ranks.gather(own))), values)
 
     def meet(self) -> Incident | None:
         """Call on every rank: end the fit over what any of them has held back."""
@@ -125,7 +137,7 @@ class ValidationWatch:
 
     def _sight(self, values: Mapping[str, float], step_for: Callable[[str], Step], *notes: str) -> None:
         # With the model's state spoiled, the rest of the pass fails for no fault of its own.
-        if not values or self._state:
+        if not values or self._state or self._fit.journal.has_ended:
             return
         notes += (f"the batch is from {self._loader_name}",) if self._loader_name else ()
         for name, value in values.items():
@@ -151,7 +163,7 @@ class ValidationWatch:
         return bool(self._fit.settings.diagnose) and self._showings[symptoms].bit_count() == 1
 
     def _report_all(
-        self, seen: Mapping[int, Mapping[Hashable, _Sighting]], totals: Mapping[str, float]
+        self, seen: Mapping[int, Mapping[Any, _Sighting]], totals: Mapping[str, float]
     ) -> Incident | None:
         found = {symptoms: one for own in seen.values() for symptoms, one in own.items()}
         for symptoms in _worth_reporting(found):
@@ -171,9 +183,11 @@ class ValidationWatch:
         at_fault = [rank for rank, one in by_rank.items() if one.answer.diagnosis]
         at_fault = at_fault or [rank for rank, one in by_rank.items() if one.batch >= 0] or list(by_rank)
         first = by_rank[at_fault[0]]
-        name, trigger = first.name, _trigger(first.name)
+        name, trigger = first.name, first.trigger
         finding = (
-            Finding(trigger, first.value) if is_loss(name) else Finding(trigger, None, {name: first.value})
+            Finding(trigger, first.value)
+            if trigger == "validation"
+            else Finding(trigger, None, {name: first.value})
         )
         verdict = Verdict("warn") if is_alone else fit.policy.decide(trigger)
         incident = replace(fit.journal.incident(finding, verdict), batch=first.batch)
@@ -182,7 +196,9 @@ class ValidationWatch:
         )
         incident = noting(incident, *first.notes, first.answer.note, self._responder.spike_note)
         bad = _nonfinite(totals)
-        followed = bad if is_loss(name) else {key: bad[key] for key in bad if _is_total_of(key, (name,))}
+        followed = (
+            bad if trigger == "validation" else {key: bad[key] for key in bad if _is_total_of(key, (name,))}
+        )
         if fit.policy.only_warns(trigger) and (followed or not (totals or _LEFT_OUT in first.notes)):
             incident = noting(incident, *advice.for_trackers(fit.loop.trackers(), followed))
         elif fit.policy.only_warns(trigger) and totals:
@@ -195,8 +211,9 @@ def _nonfinite(values: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in values.items() if not math.isfinite(value)}
 
 
-def _trigger(name: str) -> Trigger:
-    return "validation" if is_loss(name) else "metric"
+def _as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {name: x for name, x in metrics.items() if isinstance(x, float) or _is_scalar(x)}
+    return dict(zip(numbers, finite.read([torch.as_tensor(x) for x in numbers.values()]), strict=True))
 
 
 def _is_total_of(total: str, names: tuple[str, ...]) -> bool:

@@ -52,7 +52,7 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._undo.close()  # of a try that ran out of memory
         trainer, self._loader = self._trainer, parts["train_dataloader"]
-        stop, scaler = partial(setattr, control, "should_training_stop", True), trainer.accelerator.scaler
+        stop, scaler = partial(internals.stop, trainer, self._undo), trainer.accelerator.scaler
         callbacks = trainer.callback_handler.callbacks
         driver = self._start(trainer.model_wrapped, [trainer.optimizer], scaler, trainer, callbacks, stop)
         driver.loop.other_trackers, self._epoch = internals.trackers(trainer), -1

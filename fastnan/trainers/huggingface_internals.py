@@ -1,7 +1,7 @@
 """The habits of the Hugging Face Trainer that fastnan leans on. Its tests fail when one changes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -61,6 +61,13 @@ def trackers(trainer: Any) -> list[tuple[type, str]]:
     followers = (trainer, trainer.lr_scheduler, *trainer.callback_handler.callbacks)
     kinds = (type(one) for one in followers if isinstance(one, _FOLLOW_THE_METRIC))
     return [(kind, f"eval_{name.removeprefix('eval_')}") for kind in kinds]
+
+
+def stop(trainer: Any, undo: ExitStack, has_broken_weights: bool) -> None:
+    """End the fit."""
+    trainer.control.should_training_stop = True
+    if has_broken_weights:  # a last checkpoint could push out a sound one
+        undo.callback(shadow(trainer, "_save_checkpoint", lambda *arguments, **options: None))
 
 
 def leave_out_next_step(trainer: Any) -> None:

@@ -43,9 +43,10 @@ class LightningGuard(TrainerGuard, *internals.CALLBACK_BASES):  # type: ignore[m
         self._start_epoch(trainer.current_epoch, trainer.num_training_batches)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end_validation(trainer.callback_metrics)
+        self._end_validation(internals.metrics(trainer, of_training=False))
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.core.validation.end_training(internals.metrics(trainer, of_training=True))
         self._end_epoch(is_last=trainer.current_epoch + 1 == trainer.max_epochs)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

@@ -60,11 +60,23 @@ def skips_backward(trainer: Any) -> bool:
     return bool(trainer.fit_loop._skip_backward)
 
 
-def stop(trainer: Any, undo: ExitStack) -> None:
+def stop(trainer: Any, undo: ExitStack, has_broken_weights: bool) -> None:
     """End the fit, which `min_epochs` and `min_steps` would otherwise prolong."""
     trainer.should_stop = True
     undo.callback(shadow(trainer.fit_loop, "min_epochs", 0))
     undo.callback(shadow(trainer.fit_loop.epoch_loop, "min_steps", None))
+    if has_broken_weights:  # a last checkpoint would replace a sound one
+        others = [one for one in trainer.callbacks if one not in trainer.checkpoint_callbacks]
+        undo.callback(shadow(trainer, "callbacks", others))
+
+
+def metrics(trainer: Any, of_training: bool) -> dict[str, Any]:
+    """What training has logged, under one name each, or else all the rest."""
+    loop = trainer.fit_loop.epoch_loop
+    trained, validated = ({one.meta.name for one in part._results.values()} for part in (loop, loop.val_loop))
+    spellings = ("",) if of_training else ("", "_step", "_epoch")
+    names = {name + suffix for name in trained - validated for suffix in spellings}
+    return {name: x for name, x in trainer.callback_metrics.items() if (name in names) == of_training}
 
 
 def scheduler_trackers(trainer: Any) -> list[tuple[type, str]]:

@@ -149,3 +149,18 @@ def test_a_validation_pass_is_no_epoch_and_its_items_are_named():
             (n, 2, (5,)) for n in epochs
         ]
     assert is_finite(model)
+
+
+def test_a_new_guard_mends_the_rate_of_an_interrupted_step():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    train(guard := Guard(model, optimizer, "rollback"), [optimizer], pattern("."))
+    model[4].bias.data.fill_(NAN)
+    train(guard, [optimizer], pattern("."))
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step(interrupt)
+    Guard(model, optimizer).backward(step, good_batch())
+    assert optimizer.param_groups[0]["lr"] == 0.1

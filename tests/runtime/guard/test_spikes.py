@@ -172,9 +172,10 @@ def test_a_sentinel_that_batchnorm_hides_from_the_gradient(where):
         assert "running statistics" in found.headline and "1.running_var" in str(found)
 
 
-def test_a_sparse_column_under_batchnorm_is_no_spike():
+@pytest.mark.parametrize(("value", "n_warnings"), [(50000, 0), (SENTINEL, 1)])
+def test_a_sparse_column_under_batchnorm_is_no_spike_unless_it_holds_a_sentinel(value, n_warnings):
     batches, guard = pattern("...."), NanGuard()
     for x, _ in batches:
-        x[:, 1], x[2, 1] = 0, 50000
+        x[:, 1], x[2, 1] = 0, value
     learner_on(batches).fit(1, cbs=guard)
-    assert guard.warnings == []
+    assert len(guard.warnings) == n_warnings

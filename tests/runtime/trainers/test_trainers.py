@@ -104,6 +104,29 @@ def test_lightning_guards_the_pass_that_renews_batchnorm_after_weight_averaging(
     assert is_finite(trainer.model) and [one.epoch for one in guard.incidents] == [0, 1, 2]
 
 
+def test_lightning_names_a_metric_of_training_once():
+    class Ratio(Regressor):
+        def training_step(self, batch):
+            self.log("loss_ratio", torch.zeros(()) / 0, on_epoch=True)
+            return super().training_step(batch)
+
+    for valid in (None, pattern(".")):
+        lightning_fit(pattern("."), guard := LightningGuard(validation="raise"), module=Ratio(), valid=valid)
+        assert [one.symptom for one in guard.warnings] == ["the metric loss_ratio is nan"]
+
+
+def test_lightning_saves_no_broken_weights_as_it_stops():
+    def ruin(trainer, module, *rest):
+        if trainer.global_step == 3:
+            module.net[4].bias.data.fill_(math.nan)
+
+    guard, ruining = LightningGuard("stop"), pl.callbacks.LambdaCallback(on_train_batch_end=ruin)
+    trainer = lightning_fit(pattern(".."), ruining, guard, valid=pattern("."), max_epochs=3)
+    assert (
+        trainer.checkpoint_callback.best_model_path.endswith("epoch=0-step=2.ckpt") and guard.warnings == []
+    )
+
+
 def test_lightning_module_that_leaves_batches_out_itself():
     class Choosy(Regressor):
         def training_step(self, batch, number):
@@ -190,6 +213,17 @@ def test_trainer_says_what_follows_a_metric():
     trainer.compute_metrics = lambda predictions: {"score": math.nan}
     guard, _ = guard_trainer(trainer), trainer.train()
     assert "Trainer follows eval_score: it will not take this checkpoint" in str(guard.warnings[0])
+
+
+def test_trainer_saves_no_broken_weights_as_it_stops(tmp_path):
+    class Ruining(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **parts):
+            if state.global_step == 3:
+                model.transformer.ln_f.bias.data.fill_(math.nan)
+
+    trainer = language_trainer(ignored=(), save_strategy="steps", save_steps=2, save_total_limit=1)
+    trainer.add_callback(Ruining), guard_trainer(trainer, "stop"), trainer.train()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
 
 
 def test_trainer_counts_the_epochs_of_a_stream():
