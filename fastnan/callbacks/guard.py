@@ -18,6 +18,7 @@ from fastnan.settings import OnSpike, OnValidation, Settings
 
 # `fit(cbs=NanGuard())` removes the guard as it ends, which is when its records are wanted.
 LastingCallback("nan_guard")
+_OF_A_BATCH = {"after_pred", "after_loss", "before_backward", "after_backward", "before_step", "after_step"}
 
 
 @dataclass
@@ -107,13 +108,17 @@ class NanGuard(Records, TrainingCallback):
 
     def __call__(self, event_name: str) -> None:
         # This replaces fastai's dispatch, which costs several attribute delegations per event.
+        fit = self._guard_state.fit
+        if fit is not None and event_name in _OF_A_BATCH and type(self) is NanGuard:
+            fit(event_name)
+            return
         if event_name == "before_fit":
             self._follow_caller()
-        if (learn := self.learn) is not None and not is_inferring(learn):
+        if self.learn is not None and not is_inferring(self.learn):
             if method := getattr(type(self), event_name, None):
                 method(self)
-            elif (fit := self._guard_state.fit) is not None:
-                fit(event_name)
+            else:
+                self._pass_on(event_name)
 
     def _pass_on(self, event_name: str) -> None:
         if self._guard_state.fit is not None:

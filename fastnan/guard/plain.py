@@ -144,6 +144,7 @@ class Guard(Records, Misplaced):
 
     def _train(self, step: Step, batch: Any, driver: Driver) -> Tensor | None:
         def work() -> tuple[Tensor, dict[str, Tensor]]:
+            driver.core.gradients_stay()  # the loop may have run a backward pass of its own
             driver.core.before_gradients()
             loss, named = _total(step(self._loop.model, batch))
             (loss if self._loop.scale.scaler is None else self._loop.scale.scaler.scale(loss)).backward()

@@ -43,7 +43,8 @@ def bad_hyperparameter(loop: Loop) -> str | None:
     """Name a setting that would spoil every weight. It reads nothing from a device."""
     for group in loop.hyperparameters():
         for name, value in group.items():
-            if name != "params" and _is_bad(value, may_be_infinite=name != "lr"):
+            is_ordinary = type(value) is float and value - value == 0  # the usual case, without a call
+            if not is_ordinary and name != "params" and _is_bad(value, may_be_infinite=name != "lr"):
                 what = "the learning rate" if name == "lr" else f"the optimizer's {name}"
                 return f"{what} is {value}: check the schedule, which may have run past its end"
     return None

@@ -67,9 +67,11 @@ class StepCheck:
             loss, *rest = [part.detach().sum() if part.ndim else part.detach() for part in parts]
             flags, buffers = self._buffers_to_read()
             gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
-            weights = [p.detach() for p in parameters if p.grad is not None] if with_weights else []
+            weights = (
+                finite.joined(p.detach() for p in parameters if p.grad is not None) if with_weights else []
+            )
             buffers, gradients, count = finite.joined(buffers), finite.joined(gradients), len(gradients)
-            norms = l2_norms([*buffers, *gradients, *finite.joined(weights)]) if buffers or gradients else ()
+            norms = l2_norms([*buffers, *gradients, *weights]) if buffers or gradients else ()
             numbers = [loss, *([] if scale is None else [scale]), *rest, *flags, *norms]
             first = len(numbers) - len(norms) + len(buffers)
             fold = _fold if self._ranks.count == 1 else self._fold_over_ranks

@@ -68,7 +68,6 @@ class WatchedModel:
 
     def keep_gradients(self, are_pending: bool) -> None:
         """Keep the gradients. Cleared ones need no copy."""
-        self._pending = {}
         to_copy = self.parameters if are_pending else self._never_cleared
         self._pending = {
             p: p.grad.detach().clone() for p in to_copy if p.requires_grad and p.grad is not None

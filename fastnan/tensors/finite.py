@@ -26,8 +26,10 @@ def joined(tensors: Iterable[Tensor]) -> list[Tensor]:
     tiny: list[Tensor] = []
     others: list[Tensor] = []
     for tensor in _ready(tensors):
-        (tiny if tensor.is_cpu and tensor.ndim == 1 and tensor.numel() <= _TINY else others).append(tensor)
-    return [*others, torch.cat(tiny)] if tiny else others
+        (tiny if tensor.ndim == 1 and tensor.is_cpu and tensor.numel() <= _TINY else others).append(tensor)
+    if tiny:
+        others.append(torch.cat(tiny))
+    return others
 
 
 def sentinels(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

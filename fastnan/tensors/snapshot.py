@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -49,7 +50,10 @@ class ModuleList:
                 self.names.setdefault(module, name)
         # torch's own layers keep their state in buffers, so only the others need searching.
         self.custom = [module for module in self.names if not type(module).__module__.startswith("torch.")]
-        self._slots = [buffer_slots(module) for module in self.names]
+        tables = [buffer_slots(module) for module in self.names]
+        # A dict's view stays up to date, and is read without a Python call. A scripted module has no dict.
+        self._views = [table.values() for table in tables if isinstance(table, dict)]
+        self._scripted = [table for table in tables if not isinstance(table, dict)]
         # A scripted module's table is no dict, and never changes.
         self._child_tables = [table for table in map(child_slots, self.names) if isinstance(table, dict)]
         self._listed_children = list(map(dict, self._child_tables))
@@ -73,7 +77,10 @@ class ModuleList:
         return self._bindings
 
     def _identify(self) -> list[int]:
-        return [id(buffer) for slots in self._slots for buffer in slots.values()]
+        views = (
+            [*self._views, *(table.values() for table in self._scripted)] if self._scripted else self._views
+        )
+        return list(map(id, chain.from_iterable(views)))
 
 
 def _is_unbuilt(module: nn.Module) -> bool:
@@ -87,7 +94,8 @@ class Attributes:
         self, shallow: Iterable[Any] = (), deep: Iterable[Any] = (), device: str | None = None
     ) -> None:
         self._device = device
-        self._containers: list[tuple[Any, Any]] = [(vars(owner), vars(owner).copy()) for owner in shallow]
+        self._containers: list[Any] = list(map(vars, shallow))
+        self._contents: list[Any] = list(map(dict.copy, self._containers))
         self._lengths: list[tuple[list[Any], int]] = []
         self._values: dict[int, tuple[Tensor, Tensor]] = {}
         for owner in deep:
@@ -104,17 +112,16 @@ class Attributes:
             if isinstance(value, list):
                 self._lengths.append((value, len(value)))
         elif depth:
-            if isinstance(value, dict):
-                self._containers.append((value, dict(value)))
-            elif not isinstance(value, tuple):
-                self._containers.append((value, list(value)))
+            if not isinstance(value, tuple):
+                self._containers.append(value)
+                self._contents.append(dict(value) if isinstance(value, dict) else list(value))
             for item in value.values() if isinstance(value, dict) else value:
                 if isinstance(item, _STATEFUL):
                     self._keep(item, depth - 1)
 
     def restore(self) -> None:
         """Put everything back. May be called many times."""
-        for container, contents in self._containers:
+        for container, contents in zip(self._containers, self._contents, strict=True):
             _refill(container, contents)
         for grown, length in self._lengths:
             del grown[length:]

@@ -164,3 +164,12 @@ def test_a_new_guard_mends_the_rate_of_an_interrupted_step():
         optimizer.step(interrupt)
     Guard(model, optimizer).backward(step, good_batch())
     assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_gradients_of_the_loops_own_backward_pass_survive_a_skip():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    train(guard := Guard(model, optimizer), [optimizer], pattern("."))
+    step(model, good_batch()).backward()
+    before = model[4].weight.grad.clone()
+    assert guard.backward(step, pattern("x")[0]) is None and model[4].weight.grad.equal(before)
