@@ -13,16 +13,19 @@ from fastnan.diagnosis.refusal import is_refusal
 from fastnan.diagnosis.run import RunSoFar
 from fastnan.guard import spoiled_weights
 from fastnan.guard.examiner import Examiner
-from fastnan.guard.journal import Journal, noting
+from fastnan.guard.fit import Fit
+from fastnan.guard.journal import Journal
 from fastnan.guard.kept_batch import KeptBatch
 from fastnan.guard.loop import Loop
-from fastnan.guard.policy import LEAST_SCALE, Policy
+from fastnan.guard.overflow import is_for_the_scaler, may_be_overflow
+from fastnan.guard.policy import Policy
 from fastnan.guard.rates import Rates
 from fastnan.guard.rehearsal import what_is_left
-from fastnan.guard.response import Fit, Responder
+from fastnan.guard.response import Responder
 from fastnan.guard.rollback import Checkpoints
 from fastnan.guard.runaway import LossTrend
 from fastnan.guard.spikes import GradientHistory
+from fastnan.guard.start_and_end import check_end, check_start
 from fastnan.guard.step_check import Finding, Losses, Reading, StepCheck
 from fastnan.guard.trend_watch import TrendWatch
 from fastnan.guard.validation import ValidationWatch
@@ -46,7 +49,7 @@ class Core:
         self._kept = kept = KeptBatch(model.devices, bool(settings.diagnose), loop.n_loaded)
         self._run = run = RunSoFar(loop.roots())
         run.can_roll_back, run.rollback_call = policy.can_roll_back, loop.words.setting("action", "rollback")
-        self._examiner = Examiner(loop, kept, run, bool(settings.diagnose), ranks.is_sharded)
+        examiner = Examiner(loop, kept, run, bool(settings.diagnose), ranks.is_sharded)
         self._check = StepCheck(model, ranks)
         self._trend, norms = LossTrend(), GradientHistory()
         self._checkpoints = (
@@ -55,7 +58,9 @@ class Core:
             else None
         )
         self.rates = Rates(loop)
-        fit = Fit(loop, settings, ranks, model, kept, run, self._examiner, policy, self.journal, self.rates)
+        self._fit = fit = Fit(
+            loop, settings, ranks, model, kept, run, examiner, policy, self.journal, self.rates
+        )
         self._responder = Responder(fit, self._checkpoints)
         self._trends = TrendWatch(fit, self._responder, norms, self._trend)
         self.validation = ValidationWatch(fit, self._responder)
@@ -81,7 +86,7 @@ class Core:
         self._loop.batch_number = number
         if not self._has_started:
             self._has_started = True
-            if incident := self._check_start():
+            if incident := check_start(self._fit, self._responder, self._check):
                 return self._concluded(incident)
         if torch.is_anomaly_enabled():
             self.journal.reporter.once(advice.ANOMALY_MODE)
@@ -112,10 +117,10 @@ class Core:
         own = self._check.look_closely(losses, reading.scale) if reading.alarm else None
         incident = None
         if reading.alarm and any(findings := self.ranks.gather(own)):
-            self._overflowed = self._is_for_the_scaler(findings, reading.scale)
+            is_of_scale = may_be_overflow(self._fit, findings)
+            self._overflowed = is_of_scale and is_for_the_scaler(self._fit, reading.scale)
             if not self._overflowed:
-                has_collapsed = self._only_overflows(findings)
-                incident = self._cancel(own and replace(own, trigger="loss_scale") if has_collapsed else own)
+                incident = self._cancel(own and replace(own, trigger="loss_scale") if is_of_scale else own)
         elif is_first:
             incident = self._check_finite_batch(reading)
         if incident is not None:
@@ -198,7 +203,7 @@ class Core:
         if incident := self._responder.to_weights("weights"):
             self._concluded(incident)
         self._run.note_epoch(self.journal.epoch)
-        return self._wind_up() or incident if is_last and not self.journal.has_ended else incident
+        return (self._wind_up() or incident) if is_last and not self.journal.has_ended else incident
 
     def finish(self) -> Incident | None:
         """The fit is over."""
@@ -207,21 +212,6 @@ class Core:
             incident = self._responder.to_weights("weights") or self.validation.meet() or self._wind_up()
         self.cut_short()
         return incident
-
-    def _check_start(self) -> Incident | None:
-        """Name what was spoiled before the fit began."""
-        if incident := self._responder.to_weights("initial_weights"):
-            return incident
-        found = self.ranks.gather(
-            (spoiled_weights.spoiled_state(self._loop, self.model), self._check.nan_buffers())
-        )
-        if buffers := next((buffers for _, buffers in found if buffers), ()):
-            self._responder.to_run(Finding("initial_buffers", buffers=buffers), advice.SPOILED_BUFFERS)
-        if state := next((state for state, _ in found if state), ()):
-            return self._responder.to_run(
-                Finding("optimizer"), advice.for_spoiled_state(self._loop.words, state)
-            )
-        return None
 
     def _held_back(self) -> Incident | None:
         """End the fit over a validation that one rank has called the others about."""
@@ -249,19 +239,6 @@ class Core:
             return self._responder.to_run(Finding("optimizer", reading.loss), problem)
         return self._trends.check(reading) if self._policy.watches_history else None
 
-    def _only_overflows(self, findings: list[Finding | None]) -> bool:
-        return self._loop.scale.skips_overflow and all(f is None or f.trigger == "gradient" for f in findings)
-
-    def _is_for_the_scaler(self, findings: list[Finding | None], scale: float) -> bool:
-        """Is this an ordinary float16 overflow, whose step the scaler will skip?"""
-        choice = self._policy.on_overflow(scale) if self._only_overflows(findings) else "incident"
-        return not self._fails_unscaled(if_unknown=True) if choice == "replay" else choice == "leave"
-
-    def _fails_unscaled(self, if_unknown: bool) -> bool:
-        with self.model.at_start(), self._examiner.whole_model():
-            fails = self._examiner.fails(LEAST_SCALE)
-        return self.ranks.any(if_unknown if fails is None else fails)
-
     def _cancel(self, own: Finding | None) -> Incident:
         self._responder.cancel_batch(with_predictions=own is None or own.trigger != "refused")
         # Where the weights are broken, an earlier step is at fault and this batch is not.
@@ -282,27 +259,10 @@ class Core:
         return incident
 
     def _wind_up(self) -> Incident | None:
-        """Answer a fit that ran out of batches before its trouble could exhaust patience."""
         self._has_wound_up = True
-        policy = self._policy
-        # In a short fit, a bug in the backward pass is still passing for overflow.
-        hid_a_bug = self._overflowed and not self._run.batches and self._fails_unscaled(if_unknown=False)
-        sound = None if self._checkpoints is None else self._checkpoints.sound
-        relapses = sound is not None and self._trend.relapses and sound.loss < self._trend.level
-        in_trouble = policy.ends_on_clean_failures or self._trend.ends_far
-        verdict = policy.at_end(
-            relapses or (in_trouble and self._responder.has_diverged()),
-            self._trend.is_calm(self._last_loss) and not relapses,
-            hid_a_bug,
-        )
-        if verdict is None:
-            return None
-        if hid_a_bug:
-            return self._responder.to_batch(Finding("loss_scale"), at_end=verdict)
-        if verdict.action == "raise":
-            last = replace(self.journal.history.incidents[-1], action="raise")
-            return self.journal.record(noting(last, verdict.reason))
-        return self._unless_warning(self._responder.to_run(Finding("runaway"), at_end=verdict))
+        facts = (self._trend, self._checkpoints, self._last_loss, self._overflowed)
+        incident = check_end(self._fit, self._responder, *facts)
+        return incident and self._unless_warning(incident)
 
     def _unless_warning(self, incident: Incident) -> Incident | None:
         return None if incident.action == "warn" else self._concluded(incident)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
-from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +16,17 @@ from fastnan.guard.items import ItemTracker, track_items
 from fastnan.guard.loop import Loop
 from fastnan.guard.loss_scale import LossScale
 from fastnan.guard.records import Records
+from fastnan.guard.step_hooks import StepHooks
 from fastnan.guard.support import Misplaced, framework_of, refuse, refuse_unsupported, wrong_trainer
 from fastnan.history import History
 from fastnan.incident import Action
 from fastnan.reporting.advice import Words
 from fastnan.settings import Settings
 from fastnan.tensors.sharding import sharded_modules
-from fastnan.tensors.torch_internals import has_step_hooks, holds_gradients_back
+from fastnan.tensors.torch_internals import holds_gradients_back
 
 T = TypeVar("T")
 _WORDS = Words("Guard(model, optimizer, {})")
-# Running a notebook's cell again makes a new guard, and the old one must not go on scaling the rate.
-_GUARDS: WeakKeyDictionary[Optimizer, "ref[Guard]"] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -64,12 +62,10 @@ class Guard(Records, Misplaced):
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         self._settings, self._history = Settings(action, **settings), History()
         refuse_unsupported([*model.modules(), *optimizers], action == "rollback")
-        self._stepping = [_innermost(one) for one in optimizers or [None]]
+        self._hooks = StepHooks(optimizers or [None])
         self._loop = Loop(model, optimizers, LossScale(scaler), _WORDS, subject=model, also=list(also))
         self._sharded = sharded_modules(model)
         self._driver: Driver | None = None
-        self._own_hooks: dict[Optimizer, list[Any]] = {}
-        self._stepped: set[Optimizer] = set()
         self._n_epochs, self._number = 0, -1
         self._passes: list[_Pass] = []  # the innermost last
         self._trackers: dict[int, ItemTracker] = {}
@@ -90,7 +86,7 @@ class Guard(Records, Misplaced):
             refuse(
                 "set_requires_gradient_sync(False)", "a skip cannot reach unsharded gradients; leave it on"
             )
-        self._stepped.clear()
+        self._hooks.stepped.clear()
         loss = self._drive(partial(self._train, step, batch))
         self.n_skipped += loss is None and not self.stopped
         return loss
@@ -177,8 +173,7 @@ class Guard(Records, Misplaced):
     def _drive(self, act: Callable[[Driver], T]) -> T:
         if self._driver is None:
             self._driver = Driver(self._loop, self._settings, self._history, lambda _: None, self._trackers)
-            for optimizer in self._stepping:
-                self._hook(optimizer)
+            self._hooks.attach(self._driver.core)
         try:
             return act(self._driver)
         except BaseException:
@@ -186,44 +181,9 @@ class Guard(Records, Misplaced):
                 self._close()
             raise
 
-    def _hook(self, optimizer: Optimizer) -> None:
-        if (reference := _GUARDS.get(optimizer)) and (earlier := reference()):
-            earlier._unhook(optimizer)
-        _GUARDS[optimizer] = ref(self)
-        self._own_hooks[optimizer] = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
-
-    def _unhook(self, optimizer: Optimizer) -> None:
-        for handle in self._own_hooks.pop(optimizer, ()):
-            handle.remove()
-        if self._driver is not None:
-            self._driver.core.rates.restore()  # Ctrl-C may have landed in a step
-
-    def _before_step(self, *args: Any) -> None:
-        if self._driver is not None:
-            self._driver.core.rates.apply()
-
-    def _after_step(self, optimizer: Optimizer, *args: Any) -> None:
-        self._stepped.add(optimizer)
-        if self._driver is not None:
-            self._driver.core.after_step(clears_all=len(self._stepped) == len(self._stepping))
-
     def _close(self) -> None:
-        for optimizer in list(self._own_hooks):
-            self._unhook(optimizer)
+        self._hooks.detach()
         self._driver, self._n_epochs, self._number = None, 0, -1
-
-
-def _innermost(optimizer: Any) -> Optimizer:
-    """Find the optimizer that steps, under a wrapper such as accelerate's or a Lookahead."""
-    attributes = getattr(optimizer, "__dict__", {})
-    if isinstance(optimizer, Optimizer) and has_step_hooks(optimizer):
-        return optimizer
-    if inner := next((value for value in attributes.values() if isinstance(value, Optimizer)), None):
-        return _innermost(inner)
-    raise TypeError(f"optimizer must be a torch optimizer or a list of them, not {type(optimizer).__name__}")
 
 
 def _total(result: Any) -> tuple[Tensor, dict[str, Tensor]]:

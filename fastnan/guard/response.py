@@ -8,44 +8,25 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastnan.diagnosis.record import Diagnosis
-from fastnan.diagnosis.run import RunSoFar
-from fastnan.guard.examiner import Answer, Examiner
-from fastnan.guard.journal import Journal, noting
+from fastnan.guard.examiner import Answer
+from fastnan.guard.fit import Fit
+from fastnan.guard.journal import noting
 from fastnan.guard.kept_batch import KeptBatch
-from fastnan.guard.loop import Loop
-from fastnan.guard.policy import Evidence, Policy, Verdict
-from fastnan.guard.rates import Rates
+from fastnan.guard.policy import Evidence, Verdict
 from fastnan.guard.rollback import Checkpoints
 from fastnan.guard.spoiled_weights import explain_weights
 from fastnan.guard.step_check import Finding
-from fastnan.guard.watched_model import Switch, WatchedModel
+from fastnan.guard.watched_model import Switch
 from fastnan.history import FailedBatch, Samples
 from fastnan.incident import Incident, Trigger
 from fastnan.reporting import advice
 from fastnan.reporting.log import say
-from fastnan.settings import Settings
 from fastnan.tensors.nested import copy_to_cpu, select_rows
 from fastnan.tensors.patching import shadowed
-from fastnan.tensors.ranks import Ranks
 
 # The ranks share their gradients, so a bad one shows on every rank and accuses none.
 _SHARED: tuple[Trigger, ...] = ("gradient", "huge_gradient", "loss_scale")
 _IN_DATA = ("input", "target")
-
-
-class Fit(NamedTuple):
-    """The members of one guarded fit."""
-
-    loop: Loop
-    settings: Settings
-    ranks: Ranks
-    model: WatchedModel
-    kept: KeptBatch
-    run: RunSoFar
-    examiner: Examiner
-    policy: Policy
-    journal: Journal
-    rates: Rates
 
 
 class _Sighting(NamedTuple):

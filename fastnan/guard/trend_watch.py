@@ -1,9 +1,10 @@
 """Judge each finite batch against the run's history: is it a spike, and has the loss run away?"""
 
 from fastnan.diagnosis.record import Diagnosis
+from fastnan.guard.fit import Fit
 from fastnan.guard.journal import noting
 from fastnan.guard.policy import Evidence
-from fastnan.guard.response import Fit, Responder
+from fastnan.guard.response import Responder
 from fastnan.guard.runaway import BLOCK, LossTrend
 from fastnan.guard.spikes import STATISTICS_FACTOR, GradientHistory, Suspicion
 from fastnan.guard.step_check import Finding, Reading

@@ -12,10 +12,11 @@ from torch import Tensor
 from fastnan.diagnosis.refusal import is_refusal
 from fastnan.diagnosis.replay.replayer import Step
 from fastnan.guard.examiner import Answer, Examiner
+from fastnan.guard.fit import Fit
 from fastnan.guard.journal import noting
 from fastnan.guard.kept_batch import KeptBatch
 from fastnan.guard.policy import Verdict
-from fastnan.guard.response import Fit, Responder
+from fastnan.guard.response import Responder
 from fastnan.guard.spoiled_state import SpoiledState
 from fastnan.guard.step_check import Finding
 from fastnan.incident import Incident, Trigger

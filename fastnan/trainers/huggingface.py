@@ -13,6 +13,8 @@ from fastnan.guard.trainer_guard import TrainerGuard
 from fastnan.incident import Action
 from fastnan.tensors.patching import wrap
 from fastnan.trainers import huggingface_internals as internals
+from fastnan.trainers import huggingface_replay as replay
+from fastnan.trainers.huggingface_logs import LoggedLosses
 
 Run = Callable[..., Any]
 
@@ -57,7 +59,7 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
         driver = self._start(trainer.model_wrapped, [trainer.optimizer], scaler, trainer, callbacks, stop)
         driver.loop.other_trackers, self._epoch = internals.trackers(trainer), -1
         self._track(self._loader)
-        self._losses = internals.LoggedLosses(self._settings.show_skipped)
+        self._losses = LoggedLosses(self._settings.show_skipped)
         self._undo.callback(wrap(trainer, "log", self._losses.log))
         for name in ("training_step", "prediction_step", "get_eval_dataloader"):
             self._undo.callback(wrap(trainer, name, getattr(self, f"_{name}")))
@@ -88,9 +90,9 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
 
     def _training_step(self, run: Run, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         driver, self._number = self._driver, self._number + 1
-        replay = internals.replay_of(self._trainer, run, rest, options)
-        driver.loop.amend = partial(internals.with_ignored_targets, [*rest, *options.values()])
-        driver.begin(self._number, inputs, replay, self._loader)
+        again = replay.replay_of(self._trainer, run, rest, options)
+        driver.loop.amend = partial(replay.with_ignored_targets, [*rest, *options.values()])
+        driver.begin(self._number, inputs, again, self._loader)
         driver.core.before_gradients()
         self._losses.begin_batch()
         driver.check(loss := driver.attempt(partial(run, model, inputs, *rest, **options)))
@@ -103,7 +105,7 @@ class HuggingFaceGuard(TrainerGuard, TrainerCallback):
 
     def _prediction_step(self, run: Run, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         work, place = partial(run, model, inputs, *rest, **options), Place(vars(self).get("_eval_loader"))
-        self._driver.loop.amend = partial(internals.with_ignored_labels, inputs)
-        again = internals.evaluation_replay_of(self._trainer, run)
+        self._driver.loop.amend = partial(replay.with_ignored_labels, inputs)
+        again = replay.evaluation_replay_of(self._trainer, run)
         result = self._driver.validate(inputs, work, lambda result: {"loss": result[0]}, again, place)
         return result or (torch.full((), torch.nan, device=self._trainer.args.device), None, None)

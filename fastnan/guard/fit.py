@@ -1,0 +1,29 @@
+"""The members of one guarded fit, which the parts of the core share."""
+
+from typing import NamedTuple
+
+from fastnan.diagnosis.run import RunSoFar
+from fastnan.guard.examiner import Examiner
+from fastnan.guard.journal import Journal
+from fastnan.guard.kept_batch import KeptBatch
+from fastnan.guard.loop import Loop
+from fastnan.guard.policy import Policy
+from fastnan.guard.rates import Rates
+from fastnan.guard.watched_model import WatchedModel
+from fastnan.settings import Settings
+from fastnan.tensors.ranks import Ranks
+
+
+class Fit(NamedTuple):
+    """The members of one guarded fit."""
+
+    loop: Loop
+    settings: Settings
+    ranks: Ranks
+    model: WatchedModel
+    kept: KeptBatch
+    run: RunSoFar
+    examiner: Examiner
+    policy: Policy
+    journal: Journal
+    rates: Rates
