@@ -1,4 +1,4 @@
-"""`check_finite`, the guard's check for a hand-written loop."""
+"""`check_finite`: is this step safe to take? It reports, and undoes nothing."""
 
 import math
 from collections import Counter

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from fastnan.callbacks.base import TrainingCallback
 from fastnan.callbacks.fastai_internals import is_fitting, is_inferring, unwrap_batches, wrap_batches
+from fastnan.callbacks.training_callback import TrainingCallback
 from fastnan.detector import Ignored, NanDetector, Sighting
 from fastnan.settings import require_flags
 from fastnan.tensors.ranks import bare

@@ -8,10 +8,10 @@ from fastai.callback.core import CancelBatchException, CancelFitException
 from fastai.learner import Learner
 
 from fastnan.callbacks import fastai_internals as internals
-from fastnan.callbacks import items, neighbours
-from fastnan.callbacks.base import RaiseAfterFit
+from fastnan.callbacks import items, other_callbacks
 from fastnan.callbacks.learner_loop import LearnerLoop
 from fastnan.callbacks.learner_validation import LearnerValidation
+from fastnan.callbacks.training_callback import RaiseAfterFit
 from fastnan.guard.core import Core
 from fastnan.guard.step_check import Losses
 from fastnan.guard.support import refuse_unsupported
@@ -83,7 +83,9 @@ class GuardedFit:
             self._has_epoch, learn = True, self._learn
             self.core.start_epoch(learn.epoch, getattr(learn, "n_iter", None))
             # Ranks may hold different callbacks, so under DDP a second check could wait for ever.
-            self._late_events = neighbours.gradient_events(learn) if self.core.ranks.count == 1 else set()
+            self._late_events = (
+                other_callbacks.gradient_events(learn) if self.core.ranks.count == 1 else set()
+            )
 
     def _run_batch(self, run: Callable[[], None]) -> None:
         learn = self._learn
@@ -126,7 +128,7 @@ class GuardedFit:
             self._undo_next.append(internals.precede_step(self._learn, self._check))
         if (factor := self.core.rates.apply()) != 1:
             self._undo_next.append(self.core.rates.restore)
-            self._undo_after_batch.append(partial(neighbours.scale_recorded_rate, self._learn, factor))
+            self._undo_after_batch.append(partial(other_callbacks.scale_recorded_rate, self._learn, factor))
 
     def after_step(self) -> None:
         self.core.after_step()
@@ -157,9 +159,11 @@ class GuardedFit:
         if (incident := self.core.finish()) is not None and incident.action == "raise":
             self._learn.add_cb(RaiseAfterFit(NonFiniteError(str(incident), incident)))
         has_ended, has_skipped = self.core.journal.has_ended, self.core.journal.n_skipped
-        neighbours.protect_saved_models(self._learn, has_ended and bool(self.core.model.broken_weights()))
+        other_callbacks.protect_saved_models(
+            self._learn, has_ended and bool(self.core.model.broken_weights())
+        )
         if has_skipped:
-            neighbours.finish_lr_sweep(self._learn)
+            other_callbacks.finish_lr_sweep(self._learn)
 
     def _check(self) -> None:
         if self._losses is not None:
@@ -168,7 +172,7 @@ class GuardedFit:
     def _cancel_for(self, incident: Incident | None) -> None:
         if incident is not None:
             self._learn.loss = self._previous_loss
-            self._undo_after_batch.append(neighbours.mute_for_batch(self._learn))
+            self._undo_after_batch.append(other_callbacks.mute_for_batch(self._learn))
             self._end_for(incident)
             raise CancelBatchException
 

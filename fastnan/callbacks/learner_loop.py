@@ -11,10 +11,10 @@ from fastai.learner import Learner, Recorder
 from torch import Tensor, nn
 
 from fastnan.callbacks import items
-from fastnan.callbacks.base import TrainingCallback, say_beside_bar
 from fastnan.callbacks.learner_step import learner_step, stateful_loss, watched_roots
-from fastnan.callbacks.neighbours import find
+from fastnan.callbacks.other_callbacks import find
 from fastnan.callbacks.samples import LearnerSamples
+from fastnan.callbacks.training_callback import TrainingCallback, say_beside_bar
 from fastnan.diagnosis.record import Diagnosis
 from fastnan.diagnosis.replay.replayer import Step
 from fastnan.guard.kept_batch import KeptBatch

@@ -11,7 +11,7 @@ from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from torch import nn
 
-from fastnan.callbacks.base import TrainingCallback
+from fastnan.callbacks.training_callback import TrainingCallback
 from fastnan.diagnosis.replay.replayer import Step
 from fastnan.tensors.randomness import generator_rewinds
 from fastnan.tensors.ranks import bare

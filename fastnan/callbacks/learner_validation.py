@@ -12,7 +12,7 @@ from fastai.metrics import AccumMetric
 from torch import nn
 
 from fastnan.callbacks.learner_loop import LearnerLoop
-from fastnan.callbacks.neighbours import find, mute_for_batch
+from fastnan.callbacks.other_callbacks import find, mute_for_batch
 from fastnan.diagnosis import investigate
 from fastnan.guard.examiner import Answer
 from fastnan.guard.validation import ValidationWatch

@@ -16,9 +16,9 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import nn
 
-from fastnan.callbacks.base import TrainingCallback
 from fastnan.callbacks.learner_step import learner_step, watched_roots
-from fastnan.callbacks.neighbours import find
+from fastnan.callbacks.other_callbacks import find
+from fastnan.callbacks.training_callback import TrainingCallback
 from fastnan.diagnosis.pipeline.traceless import without_trace
 from fastnan.diagnosis.replay.isolation import Isolation
 from fastnan.probing.course import run_probe

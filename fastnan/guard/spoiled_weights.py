@@ -50,7 +50,7 @@ def bad_hyperparameter(loop: Loop) -> str | None:
     return None
 
 
-def spoiled_state(loop: Loop, model: WatchedModel) -> tuple[Damage, ...]:
+def spoiled_optimizer_state(loop: Loop, model: WatchedModel) -> tuple[Damage, ...]:
     """The optimizer's tensors that hold a NaN, for weights that it will train."""
     damage = (
         Damage(name, *finite.count_nonfinite(state))

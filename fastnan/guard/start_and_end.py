@@ -8,7 +8,7 @@ from fastnan.guard.overflow import fails_unscaled
 from fastnan.guard.response import Responder
 from fastnan.guard.rollback import Checkpoints
 from fastnan.guard.runaway import LossTrend
-from fastnan.guard.spoiled_weights import spoiled_state
+from fastnan.guard.spoiled_weights import spoiled_optimizer_state
 from fastnan.guard.step_check import Finding, StepCheck
 from fastnan.incident import Incident
 from fastnan.reporting import advice
@@ -18,7 +18,7 @@ def check_start(fit: Fit, responder: Responder, check: StepCheck) -> Incident | 
     """Name what was spoiled before the fit began, and return an incident if it cannot go on."""
     if incident := responder.to_weights("initial_weights"):
         return incident
-    found = fit.ranks.gather((spoiled_state(fit.loop, fit.model), check.nan_buffers()))
+    found = fit.ranks.gather((spoiled_optimizer_state(fit.loop, fit.model), check.nan_buffers()))
     if buffers := next((buffers for _, buffers in found if buffers), ()):
         responder.to_run(Finding("initial_buffers", buffers=buffers), advice.SPOILED_BUFFERS)
     if state := next((state for state, _ in found if state), ()):

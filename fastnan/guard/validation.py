@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fastnan.diagnosis.refusal import is_refusal
 from fastnan.diagnosis.replay.replayer import Step
+from fastnan.guard.carried_state import CarriedState
 from fastnan.guard.examiner import Answer, Examiner
 from fastnan.guard.fit import Fit
 from fastnan.guard.journal import noting
 from fastnan.guard.kept_batch import KeptBatch
 from fastnan.guard.policy import Verdict
 from fastnan.guard.response import Responder
-from fastnan.guard.spoiled_state import SpoiledState
 from fastnan.guard.step_check import Finding
 from fastnan.incident import Incident, Trigger
 from fastnan.reporting import advice
@@ -60,7 +60,7 @@ class ValidationWatch:
             fit.loop, self._kept, fit.run, bool(fit.settings.diagnose), is_sharded=False
         )
         self._sightings: dict[Hashable, _Sighting] = {}  # by their symptoms
-        self._state = SpoiledState(fit.model)
+        self._state = CarriedState(fit.model)
         self.held_back: dict[Hashable, _Sighting] = {}  # they end the fit, once all ranks can be told
         self._number = 0
         self._loader_name: str | None = None

@@ -1,7 +1,7 @@
 """Batches as people build them: reach their tensors, and tell their rows apart."""
 
 from fastnan.tensors.nested.layout import Layout, batch_size, nonfinite_rows, select_rows
-from fastnan.tensors.nested.parts import Rows, marked
+from fastnan.tensors.nested.row_holders import Rows, marked
 from fastnan.tensors.nested.walk import (
     Path,
     copy_to_cpu,

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fastnan.tensors.nested.containers import Kind, children, kind_of
-from fastnan.tensors.nested.parts import Bundled
+from fastnan.tensors.nested.row_holders import Bundled
 from fastnan.tensors.nested.walk import Path, tensors_with_paths
 
 # Inputs, targets and views come in twos and threes, and so do colour channels. Rows seldom do.

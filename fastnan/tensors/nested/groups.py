@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastnan.tensors.nested.counting import Piece
-from fastnan.tensors.nested.parts import Bundled
+from fastnan.tensors.nested.row_holders import Bundled
 from fastnan.tensors.nested.walk import Path
 
 _OWNERS_NAME = re.compile(r"batch|(batch|graph|sample)_(ids?|idx|index|indices|indicator)|node_graph")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastnan.tensors.nested.counting import Piece, agreed_lengths, pieces_of, settled
 from fastnan.tensors.nested.groups import Groups, find_groups, is_index
-from fastnan.tensors.nested.parts import Bundled, Count, Grouped, Listed, Part, Rows, Stacked, Unclear
+from fastnan.tensors.nested.row_holders import Bundled, Count, Grouped, Listed, Part, Rows, Stacked, Unclear
 from fastnan.tensors.nested.walk import Path, replaced, spell, tensors_in, tensors_with_paths
 from fastnan.tensors.torch_internals import as_plain_tensors
 from fastnan.tensors.values import floats, is_finite, non_finite, real

@@ -14,7 +14,7 @@ from fastnan.tensors.values import remade
 _Slot = tuple[str, MutableMapping[str, Any], str]  # its name, its table, and its key there
 
 
-class SpoiledState:
+class CarriedState:
     """It waits for the end of the pass, so that a model which adds up its own metrics still sees the NaN."""
 
     def __init__(self, model: WatchedModel) -> None:

@@ -1,4 +1,4 @@
-"""What fastnan's callbacks share."""
+"""The base of fastnan's callbacks, and how they raise and speak within a fit."""
 
 from typing import Any, SupportsIndex
 
