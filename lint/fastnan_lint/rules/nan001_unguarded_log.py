@@ -8,7 +8,7 @@ from fastnan_lint.analysis.queries.domains import LOGS, unhandled_breach
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.names import dotted_text
-from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
+from fastnan_lint.analysis.values.value import Source, Step, Value
 from fastnan_lint.rules.fixing import cures
 from fastnan_lint.rules.rule import Fault, fault_from, rule
 
@@ -18,6 +18,7 @@ _ADVICE = {
     "logit": "pass an eps",
 }
 _AS_GOOD_AS_UNKNOWN = (Origin.DIFFERENCE, Origin.COINCIDENCE, Origin.WHOLE, Origin.WEIGHTS)
+_KEEPING_ZEROS = ("sub", "neg", "mul", "prod", "sum", "clamp", "minimum")
 _POSITIVE_BY_NAME = re.compile(r"(^|[_.])(var|variance|std|stddev|scale|mse|temperature|boxe|size)s?(_|$)")
 
 
@@ -67,26 +68,43 @@ def _masks_logits(step: Step) -> bool:
     return bool(step.users) and all(user.name == "add" for user in step.users)
 
 
+def _is_bare(x: Value) -> bool:
+    """Tell a whole tensor that the file did nothing to keep positive. A column is mostly a size."""
+    if (total := x.made_by("add")) and total.args[1].range.constant == 0:  # an eps of 0
+        x = total.args[0]
+    parts = relations.ancestry(x, through=_KEEPING_ZEROS)
+    data = [part for part in parts if part.source is Source.DATA and not part.made_by(*_KEEPING_ZEROS)]
+    return all((part.step is None or part.made_by("det", "join")) and not part.part_of for part in data)
+
+
+def _undoes_a_squashing(x: Value) -> bool:
+    """Tell the `p / (1 - p)` of a logit, and the `(1 + a) / (1 - a)` of an atanh."""
+    quotient = x.made_by("div")
+    gap = quotient and quotient.args[1].made_by("sub")
+    return bool(gap and gap.args[0].range.constant == 1 and _is_bare(gap.args[1]))
+
+
+def _is_weighted_by_its_operand(log: Step) -> bool:
+    """Tell the `p * log(p / q)` of an entropy or a divergence."""
+    inside = {value.key for value in relations.ancestry(log.args[0], through=("div",))}
+    return any(user.name == "mul" and any(x.key in inside for x in user.args) for user in log.users)
+
+
 def _is_bare_tensor(operand: Value, step: Step) -> bool:
     """Tell an unguarded log of a tensor about which nothing is known, in code that runs for each batch."""
     if step.name in ("lgamma", "digamma") or (step.name == "log1p" and not step.args[0].made_by("neg")):
         return False  # mostly used on counts and magnitudes
-    if step.context.activity.stage is Stage.SETUP or step.library != "torch":
+    if step.context.activity.stage is Stage.SETUP:
         return False
-    total = operand.made_by("add")
-    terms = total.args[:2] if total and all(term.range.constant != 0 for term in total.args) else ()
-    if any(term.kind is Kind.UNKNOWN for term in terms):
-        return False  # that term may be an eps
-    if any((term.range.constant or 0) >= 1 for term in terms):
-        return False  # as with log1p
-    if operand.made_by("div") and not any(user.name == "mul" for user in step.users):
-        return False  # a ratio of sizes or rates. In a divergence, it is weighted
+    is_weighted = _is_weighted_by_its_operand(step)
+    if not (is_weighted or _is_bare(operand) or _undoes_a_squashing(operand)):
+        return False
     names = " ".join(
         dotted_text(node.value if isinstance(node, cst.Subscript) else node) or ""
         for node in step.operand_nodes
     )
-    if operand.source is not Source.DATA or names.startswith(
-        "self."
-    ):  # a scale or a rate kept on `self` is trusted
+    # NumPy code, and what is kept on `self`, mostly take the log of a scale or a rate.
+    is_numpy = step.library != "torch" and not is_weighted
+    if is_numpy or operand.source is not Source.DATA or names.startswith("self."):
         return "prob" in names
     return operand.texture is not Texture.STEADY and not _POSITIVE_BY_NAME.search(names)

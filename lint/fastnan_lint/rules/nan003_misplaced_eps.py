@@ -45,8 +45,12 @@ def misplaced_eps(step: Step) -> Fault | None:
     )
     fault = fault_from(breach, step, action, advice)
     # Optimizers add their eps after a square root on purpose, so there the eps is no evidence.
-    # Nor is it against a setting, which the eps is unlikely to be meant for.
-    is_trusted = (step.name in ROOTS and breach.evidence is None) or breach.operand.source is not Source.DATA
+    # Nor is it against a setting or a value of unknown making, which the eps is unlikely to be meant for.
+    is_unknown = (
+        breach.evidence is None and step.name != "rsqrt" and (step.name in ROOTS or not breach.operand.given)
+    )
+    is_length = breach.in_gradient and breach.operand.made_by("add") and not fault.confidence > LOW
+    is_trusted = is_unknown or is_length or breach.operand.source is not Source.DATA
     confidence = fault.confidence
     if not is_trusted and relations.on_arrays(step) and not (breach.doubtful and breach.evidence):
         expected = confidence_in(step.evidence(Origin.EXPECTED), step, in_gradient=breach.in_gradient)

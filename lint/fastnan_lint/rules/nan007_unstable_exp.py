@@ -6,6 +6,7 @@ import libcst as cst
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM, confidence_in
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow, formula_around, learned_exponent
+from fastnan_lint.analysis.queries.gradients import gradient_flows
 from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 from fastnan_lint.findings import Confidence
@@ -17,6 +18,7 @@ _STABLE_FORMS = {  # in torch, and in NumPy
     "softmax": ("softmax", "scipy.special.softmax, or subtract the maximum first"),
     "logsumexp": ("logsumexp", "scipy.special.logsumexp"),
     "softplus": ("softplus", "np.logaddexp(0, x)"),
+    "inverse softplus": ("x + log(-expm1(-x))", "x + np.log(-np.expm1(-x))"),
     "sigmoid": ("sigmoid", "scipy.special.expit"),
     "tanh": ("tanh", "np.tanh"),
     "log-cosh": ("x + softplus(-2 * x) - log(2)", "np.logaddexp(x, -x) - log(2)"),
@@ -244,7 +246,7 @@ def unstable_exp(step: Step) -> Fault | None:
         return Fault(what, learned_exponent(step), "clamp it from above", LOW)
     name, outer = formula
     # In `1 / (1 + exp(-x))` only the gradient is NaN, since 1 / inf is 0.
-    if name == "sigmoid" and not relations.gradient_flows(step) and not outer.args[0].made_by("exp"):
+    if name == "sigmoid" and not gradient_flows(step) and not outer.args[0].made_by("exp"):
         return None
     evidence = step.evidence(Origin.FORMULA, f"{step.name} with no upper bound")
     return Fault(
@@ -272,12 +274,13 @@ def _how_large(x: Value, formula: str) -> Confidence:
         factors = list(relations.ancestry(x, through=("mul", "div")))
         if any(factor.made_by("neg") or factor.range.hi < 0 for factor in factors):
             return LOW  # mostly of a distance or an energy, which is not negative
-        if x.made_by("div") and any(
-            factor.made_by("matmul", "einsum", "sum", "cosine_similarity") for factor in factors
-        ):
+        if (scaling := x.made_by("div")) and not scaling.args[0].given:
             return LOW  # a similarity over a temperature, mostly of unit vectors
-        if x.kind is Kind.ARRAY or x.made_by("div"):
-            return (
-                MEDIUM  # float64 reaches further, and a temperature suggests that the author knows the range
-            )
-    return MEDIUM if x.negative is not None and x.negative.origin is Origin.DRIFT else HIGH
+        if x.kind is Kind.ARRAY or x.made_by("div"):  # float64 reaches further
+            return MEDIUM if not x.part_of else LOW
+        is_logits = x.given or x.made_by("linear", "literal", "randn")
+        return HIGH if is_logits else MEDIUM
+    is_parameter = (
+        x.negative is not None and x.negative.origin is Origin.DRIFT and x.made_by("Parameter", "join")
+    )
+    return LOW if is_parameter else HIGH  # a parameter moves in small steps

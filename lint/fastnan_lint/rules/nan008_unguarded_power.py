@@ -1,6 +1,6 @@
-from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import MEDIUM
 from fastnan_lint.analysis.queries.domains import Breach, exponent_of, unhandled_breach
+from fastnan_lint.analysis.queries.gradients import gradient_flows
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.value import Source, Step
@@ -44,8 +44,10 @@ def unguarded_power(step: Step) -> Fault | None:
 def _is_bare_base(breach: Breach, step: Step) -> bool:
     """Tell a fractional power of an unknown tensor. If that is never negative, its slope still fails at 0."""
     base, exponent = step.args[:2]
-    if breach.evidence or breach.doubtful or step.library != "torch" or not relations.gradient_flows(step):
+    if breach.evidence or breach.doubtful or step.library != "torch" or not gradient_flows(step):
         return False
     is_fraction = exponent.is_array or 0 < exponent.range.lo <= exponent.range.hi < 1
-    is_data = base.grad and base.source is Source.DATA and base.texture is not Texture.STEADY
+    is_data = (
+        base.step is None and base.grad and base.source is Source.DATA and base.texture is not Texture.STEADY
+    )
     return is_fraction and is_data and step.context.activity.stage in (Stage.TRAINING, Stage.HELPER)

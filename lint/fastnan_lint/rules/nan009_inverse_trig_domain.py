@@ -1,3 +1,4 @@
+from fastnan_lint.analysis.queries.confidence import MEDIUM
 from fastnan_lint.analysis.queries.domains import INVERSE_TRIG, unhandled_breach
 from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.rules.fixing import cures
@@ -34,4 +35,7 @@ def inverse_trig_domain(step: Step) -> Fault | None:
     if breach is None:
         return None
     advice = _ADVICE.get(step.name, "clamp it to [-1 + 1e-6, 1 - 1e-6]")
-    return fault_from(breach, step, f"{step.name} of", advice)
+    fault = fault_from(breach, step, f"{step.name} of", advice)
+    # Whoever takes the atanh of an argument expects it to come from a tanh, which saturates.
+    is_squashed = step.name == "atanh" and breach.operand.given and not (breach.evidence or breach.doubtful)
+    return fault._replace(confidence=MEDIUM) if is_squashed else fault

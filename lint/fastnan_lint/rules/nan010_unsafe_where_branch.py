@@ -2,8 +2,9 @@ from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM, confidence_in
 from fastnan_lint.analysis.queries.domains import DIVISIONS, PARTIAL, breach_of
 from fastnan_lint.analysis.queries.exponentials import GROWING, can_overflow
+from fastnan_lint.analysis.queries.gradients import gradient_flows
 from fastnan_lint.analysis.values.activity import Stage
-from fastnan_lint.analysis.values.evidence import Origin
+from fastnan_lint.analysis.values.evidence import Chance, Origin
 from fastnan_lint.analysis.values.narrowing import OPPOSITE
 from fastnan_lint.analysis.values.value import Step, Value
 from fastnan_lint.findings import Confidence
@@ -33,7 +34,7 @@ from fastnan_lint.rules.rule import Fault, rule
     needs="isnan|isfinite",  # the rest comes with an operation that another rule watches
 )
 def unsafe_where_branch(step: Step) -> Fault | None:
-    selection = relations.selecting_mask(step) if relations.gradient_flows(step) else None
+    selection = relations.selecting_mask(step) if gradient_flows(step) else None
     if selection is None and step.name in PARTIAL:
         selection = relations.multiplying_mask(step)
     if selection is None or any(choice.infinite for choice in selection[0].args):
@@ -67,18 +68,23 @@ def _failing_operand(step: Step, mask: Value) -> int | None:
 
 
 def _confidence(step: Step, chooser: Step, mask: Value, position: int) -> Confidence:
+    tested = {value.key for value in relations.ancestry(mask, through=(*OPPOSITE, "and", "or", "not", "abs"))}
+    is_tested = step.args[position].key in tested
     if not relations.tests_for_nan(mask, step.args[0]):
         if step.name == "pow" and step.args[1].range.lo > 1:  # it fails only for a negative base
             return LOW
-        tested = {
-            value.key for value in relations.ancestry(mask, through=(*OPPOSITE, "and", "or", "not", "abs"))
-        }
-        if (
-            chooser.name == "mul" and step.args[position].key not in tested
-        ):  # the mask may have another purpose
+        if chooser.name == "mul" and not is_tested:  # the mask may have another purpose
             return LOW
     if chooser.name == "mul":
         return MEDIUM
-    if step.context.activity.stage is Stage.TRAINING:
-        return HIGH
-    return confidence_in(chooser.evidence(Origin.EXPECTED), step, in_gradient=True)
+    if step.name in DIVISIONS and not is_tested and not _gets_to_its_pole(step.args[position]):
+        return LOW
+    confidence = confidence_in(chooser.evidence(Origin.EXPECTED), step, in_gradient=True)
+    is_textbook = chooser.name == "where" and step.context.activity.stage is Stage.TRAINING
+    return HIGH if confidence > LOW and is_textbook else confidence
+
+
+def _gets_to_its_pole(x: Value) -> bool:
+    """A pole is one point, which the result of other arithmetic seldom hits."""
+    is_shown = x.zero is not None and x.zero.origin.chance > Chance.SELDOM
+    return is_shown or x.made_by("add", "sub", "mul", "neg") is None

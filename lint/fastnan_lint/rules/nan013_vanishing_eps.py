@@ -1,6 +1,7 @@
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import HIGH, LOW, MEDIUM
 from fastnan_lint.analysis.queries.domains import DIVISIONS, LOGS, PARTIAL, unhandled_breach
+from fastnan_lint.analysis.queries.gradients import gradient_flows
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.precision import round_number
@@ -76,7 +77,7 @@ def _too_small(step: Step, action: str) -> Fault | None:
     # In `x / (x.sum() + eps)` the numerator vanishes along with the sum, so the eps is not squared.
     own_total = step.args[0].key in {value.key for value in relations.ancestry(operand)}
     least = _LEAST_NORMAL if step.name in LOGS or (position and own_total) else _LEAST_DIVISOR
-    overflows = operand.margin < least and operand.grad and relations.gradient_flows(step)
+    overflows = operand.margin < least and operand.grad and gradient_flows(step)
     if not overflows and (operand.dtype is not None or not relations.on_arrays(step)):
         return None
     outcome = "is so small that the gradient can overflow" if overflows else "is 0 in float16"

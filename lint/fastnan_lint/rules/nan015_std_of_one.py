@@ -37,7 +37,7 @@ def std_of_one(step: Step) -> Fault | None:
     ):
         return None
     what = f"{step.name} of {{operand}} is NaN if it is taken over one element"
-    evidence = relations.selection_evidence(step)
+    evidence = step.args[0].picked_by
     return Fault(
         what,
         evidence,

@@ -2,7 +2,9 @@ import libcst as cst
 
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import LOW, MEDIUM
+from fastnan_lint.analysis.queries.gradients import gradient_flows, reaches_backward
 from fastnan_lint.analysis.values.activity import Stage
+from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.value import Step
 from fastnan_lint.rules.rule import Fault, rule
 
@@ -48,12 +50,15 @@ def empty_mean(step: Step) -> Fault | None:
     if (step.count is not None and not step.count.zero) or relations.is_patched(step):
         return None
     what = f"{'mean loss' if is_loss else step.name} of {{operand}} is NaN if the mask selects nothing"
-    evidence = relations.selection_evidence(step)
+    evidence = step.args[0].picked_by
     advice = "check the mask first, or divide the sum by a clamped count"
-    is_sure = (
-        evidence is not None and step.context.activity.stage is Stage.TRAINING and step.library == "torch"
-    )
+    is_sure = evidence is not None and evidence.origin is Origin.COUNT and _is_a_loss(step)
     return Fault(what, evidence, advice, MEDIUM if is_sure else LOW, once_for_evidence=is_sure)
+
+
+def _is_a_loss(step: Step) -> bool:
+    is_training = step.context.activity.stage is Stage.TRAINING
+    return is_training and gradient_flows(step) and reaches_backward(step, Origin.COUNT)
 
 
 def _selected_axis(step: Step) -> int:

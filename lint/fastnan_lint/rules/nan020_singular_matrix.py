@@ -1,5 +1,6 @@
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import LOW, confidence_in
+from fastnan_lint.analysis.queries.gradients import gradient_flows
 from fastnan_lint.analysis.values.evidence import Evidence, Origin
 from fastnan_lint.analysis.values.value import Source, Step, Value
 from fastnan_lint.rules.rule import Fault, rule
@@ -37,11 +38,7 @@ def singular_matrix(step: Step) -> Fault | None:
         return None
     if step.name in _DECOMPOSITIONS:
         what = f"{step.name} of {{operand}} has a NaN gradient where two of its values agree"
-        return (
-            Fault(what, None, "perturb the matrix, or detach it", LOW)
-            if relations.gradient_flows(step)
-            else None
-        )
+        return Fault(what, None, "perturb the matrix, or detach it", LOW) if gradient_flows(step) else None
     if any(value.made_by("add") for value in relations.ancestry(matrix, through=("mul", "div", "join"))):
         return None  # trusted to be a jitter
     evidence = _as_product(matrix)

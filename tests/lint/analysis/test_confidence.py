@@ -118,6 +118,70 @@ def test_where_the_line_runs(header, count, slope):
     assert surest(f"{header}\n    (x.abs() - y).pow(2).sum(1).sqrt()") == slope
 
 
+IN_A_HELPER = {
+    "high": """
+z = torch.where(x.abs() > 1e-8, x, torch.sign(x) * 1e-8); 1 / z
+torch.log(torch.exp(x) - 1)
+torch.log(torch.expm1(x))
+""",
+    "medium": """
+v = torch.stack([x, y]).sum(0) / 2; torch.where(v > 0.01, v.pow(1 / 3), v)
+x / np.sqrt(np.mean(x**2))
+y / np.mean(np.abs(x))
+0.5 / max(np.amax(x), -np.amin(x))
+x / (x.abs().amax(dim=1, keepdim=True) / 127)
+h = net(x); lo, hi = h.amin(dim=1), h.amax(dim=1); (h - lo) / (hi - lo)
+2 * (x * y).sum() / (x.sum() + y.sum())
+a, b = x - x.mean(), y - y.mean(); (a * b).sum() / (a.pow(2).sum() * b.pow(2).sum()).sqrt()
+(x[:, None] - x[None]).pow(2).sum(-1).sqrt()
+torch.sqrt(x.real**2 + x.imag**2)
+s = torch.stft(x, 512); s.pow(2).sum(-1).sqrt()
+k = torch.tensor([[[-1.0, 1.0]]]); torch.sqrt(F.conv1d(x, k) ** 2 + F.conv1d(y, k) ** 2)
+torch.log(x / (1 - x))
+torch.atanh(x)
+np.sum(x * np.log(x))
+v = net.state; v.rsqrt() + 1e-8
+""",
+    "low": """
+(x - y).pow(2).sum(-1).sqrt()
+torch.sqrt(x[:, 0] ** 2 + x[:, 1] ** 2)
+x / np.linalg.norm(x)
+np.log(x)
+torch.acos(x / (y.norm(dim=1) + 1e-5))
+a, b = x > 0, y > 0
+|if a.sum() == 0 and b.sum() == 0:
+    return 1
+|return (a & b).sum() / (a | b).sum()
+a = (x > 0).float(); a.fill_diagonal_(1); a.sum(1).pow(-0.5)
+nonpadding = (y > 0).float(); (x * nonpadding).sum() / nonpadding.sum()
+""",
+    "none": """
+n = x.abs().sum(1); F.threshold(n, 1, 1, inplace=True); x / n
+x = x.detach(); x[mask] = x[mask] / x[mask].std(1, correction=0); x[x.isnan()] = 0
+torch.div(x, (y > 0).sum(), rounding_mode="floor")
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("level", "body"), [(level, body) for level in IN_A_HELPER for body in cases(IN_A_HELPER[level])]
+)
+def test_a_helper_is_judged_by_the_shape_of_its_operand(level, body):
+    assert surest(HELPER + textwrap.indent(body, "    ")) == level
+
+
+def test_an_optimizer_has_no_slopes_however_far_it_is_from_its_base_class():
+    step = "(Base):\n  def step(self, g):\n    return g / (g.pow(2).sum(1).sqrt() + 1e-8)"
+    assert surest("class Base(torch.optim.Optimizer): ...\nclass Mine" + step) == "none"
+    assert surest("class Base(nn.Module): ...\nclass Mine" + step) != "none"
+
+
+def test_a_t_that_is_summed_or_a_residual_is_no_timestep():
+    assert surest("def loss(p, t):\n    return (p * t).sum() / (p.sum() + t.sum())") == "medium"
+    assert surest("def loss(p, q):\n    t = p - q\n    return torch.log(1 + t.exp())") == "high"
+    assert surest("def loss(p, t):\n    return torch.log(1 + t.exp())") == "low"
+
+
 def test_a_statistic_of_a_whole_tensor_counts_in_training_alone():
     assert surest(LOSS + "    (x - x.mean()) / x.std()") == "medium"
     assert surest(HELPER + "    (x - x.mean()) / x.std()") == "low"

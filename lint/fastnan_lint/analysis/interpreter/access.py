@@ -136,7 +136,8 @@ def _array_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> Valu
     if name == "dtype":
         return holding(Imported(f"torch.{base.dtype or 'dtype'}"))
     if name in ("real", "imag"):
-        return some_of(run, as_array(run, base), run.state.key(name, base.key))
+        part = some_of(run, as_array(run, base), run.state.key(name, base.key))
+        return part._replace(zero=run.evidence(Origin.SILENCE, "a complex 0", node)) if part.given else part
     if name in _SAME_NUMBERS and (base.is_array or name not in ("values", "data")):
         return detached(as_array(run, base)) if name == "data" else as_array(run, base)
     return detached(base) if name == "data" else None
@@ -151,9 +152,8 @@ def _undefined_attribute(run: Interpreter, base: Value, node: cst.Attribute) -> 
         return Value(Kind.TENSOR, grad=True, texture=Texture.DENSE)
     named = conventions.by_name(name)
     if base.source is Source.DATA:
-        return (
-            named._replace(guessed=False) if named else UNKNOWN._replace(grad=base.grad or not base.is_array)
-        )
+        unnamed = UNKNOWN._replace(grad=base.grad or not base.is_array, given=base.given)
+        return named._replace(guessed=False) if named else unnamed
     return (
         named._replace(source=min(named.source, Source.SETTING), guessed=False)
         if named
@@ -258,12 +258,19 @@ def selected(run: Interpreter, base: Value, mask: Value, node: cst.CSTNode) -> V
     base = as_array(run, base)
     run.record(Step("index", node, run.context, [base, mask]), base)
     is_shown = mask.zero is not None and mask.texture is Texture.MASK
-    picked_by = run.evidence(Origin.COUNT, "a selection", node) if is_shown else None
+    origin = Origin.COUNT if _picks_a_class(mask) else Origin.COINCIDENCE
+    picked_by = run.evidence(origin, "a selection", node) if is_shown else None
     kept = where_it(run, base, mask, True)._replace(selection=mask.key, picked_by=picked_by)
     key, occupied = run.state.key("[]", base.key, mask.key), mask.made_by("any")
     if occupied is not None and occupied.args[0].key == base.key:  # `mask[mask.any(1)]` has no empty row
         run.state.learn({nonzero_count_key(key, run.state): AT_LEAST_ONE})
     return some_of(run, kept, key)
+
+
+def _picks_a_class(mask: Value) -> bool:
+    """Tell a test of labels. Most others leave out only padding, NaNs or outliers."""
+    test = mask.made_by("eq", "gt", "ge")
+    return test is not None and test.args[0].texture is Texture.LABELS and test.args[0].dtype != "bool"
 
 
 def member(run: Interpreter, items: Items, position: float | None) -> Value:

@@ -9,7 +9,7 @@ from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, TABLE
 from fastnan_lint.analysis.operations.spellings import words
 from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.interval import AT_LEAST_ONE, NONZERO, UNIT, meet, whole_numbers
-from fastnan_lint.analysis.values.narrowing import TOTALS, facts_if, nonzero_count_key, size_key
+from fastnan_lint.analysis.values.narrowing import TOTALS, facts_if, nonzero_count_key, size_key, tested_key
 from fastnan_lint.analysis.values.precision import round_number, round_range
 from fastnan_lint.analysis.values.state import Facts
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
@@ -32,6 +32,8 @@ def apply(run: Interpreter, step: Step) -> Value:
         step.args = (where_it(run, target, mask, False), mask, fill)
     elif step.name == "div" and operands[1].step and _has_an_element(run, operands[1].step):
         step.args = (operands[0], operands[1].within(NONZERO))  # the test came after the sum
+    elif step.name == "div" and state.facts:
+        step.looked_at = _were_all_tested(run, operands[1])
 
     result = entry.transfer(step)
     if step.name in _UNREPEATABLE:
@@ -66,6 +68,15 @@ def _has_an_element(run: Interpreter, total: Step) -> bool:
     tested = [total.args[0], *(magnitude.args[:1] if magnitude else ())]
     counts = (run.state.facts.get(nonzero_count_key(x.key, run.state)) for x in tested)
     return any(count is not None and not count.zero for count in counts)
+
+
+def _were_all_tested(run: Interpreter, total: Value) -> bool:
+    """Tell `(a | b).sum()` after tests of both `a.sum()` and `b.sum()`, which no single range can express."""
+    if tested_key(total, run.state) in run.state.facts:
+        return True
+    step = total.made_by("sum", "add", "or")
+    parts = step.args[: 1 if step.name == "sum" else 2] if step else ()
+    return bool(parts) and all(_were_all_tested(run, part) for part in parts)
 
 
 def _is_among(element: Value, whole: Value) -> bool:

@@ -17,6 +17,7 @@ from fastnan_lint.analysis.interpreter.access import (
 from fastnan_lint.analysis.interpreter.applying import apply, some_of, trained
 from fastnan_lint.analysis.interpreter.machine import Interpreter
 from fastnan_lint.analysis.queries.relations import ancestry
+from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.interval import ANY
 from fastnan_lint.analysis.values.objects import Instance, holding
 from fastnan_lint.analysis.values.value import NONE, Items, Kind, Source, Step, Value, join
@@ -45,15 +46,22 @@ def assign(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
 def _as_named(value: Value, name: str) -> Value:
     """Let a name such as `eps` or `mask` speak for a value whose making is out of sight."""
     named = conventions.by_name(name)
-    if named is None:
+    gap = value.made_by("sub")
+    is_residual = gap is not None and all(side.source is Source.DATA for side in gap.args)
+    if named is None or (is_residual and conventions.is_initial(name)):  # such a `t` is no time
         return value
     is_opaque = value.kind is Kind.UNKNOWN and value.step is None and value.range == ANY
     if not is_opaque or named in (conventions.STEADY, conventions.DENSE):
+        if conventions.is_padding(name) and named.dtype == "bool":
+            return value._replace(texture=Texture.STEADY)
         texture = max(value.texture, named.texture) if conventions.is_count(name) else value.texture
         return value._replace(texture=texture or named.texture) if value.dtype != "bool" else value
     if named.kind is Kind.UNKNOWN:
         named = named._replace(source=min(named.source, value.source))
-    return named._replace(key=value.key, ref=value.ref, guessed=named.guessed and value.source is Source.DATA)
+    guessed = named.guessed and value.source is Source.DATA
+    return named._replace(
+        key=value.key, ref=value.ref, guessed=guessed, given=value.given, from_given=value.from_given
+    )
 
 
 def store_attribute(run: Interpreter, base: Value, name: str, value: Value) -> None:
@@ -113,6 +121,8 @@ def _store_element(run: Interpreter, target: cst.Subscript, value: Value) -> Non
         else:
             # What is left of the zeros that a tensor starts with is seldom read, so is no evidence.
             base = apply(run, Step("setitem", target, run.context, [base, base, value]))
+            if value.made_by("clamp") and value.margin:  # the clamped columns are mostly those at risk
+                base = base._replace(zero=None, negative=None)
         update(run, target.value, base)
     if mask is None:
         run.state.slots.write(run.state.key("[]", base.key, index.key), value)

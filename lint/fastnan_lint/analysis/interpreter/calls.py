@@ -17,6 +17,7 @@ from fastnan_lint.analysis.interpreter.machine import Interpreter
 from fastnan_lint.analysis.interpreter.python_builtins import BUILTINS
 from fastnan_lint.analysis.interpreter.surveys import instance_attribute
 from fastnan_lint.analysis.operations import CREATIONS, REDUCTIONS, UNARY, spellings
+from fastnan_lint.analysis.queries.relations import ancestry
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.names import dotted_text
@@ -56,6 +57,7 @@ _COMMON_METHODS = frozenset({"add", "sub", "split", "copy", "select", "take", "s
 _MODULE_CASTS = frozenset({"to", "cuda", "cpu", "half", "float", "bfloat16", "double", "eval", "train"})
 # Graph libraries sum by index with these, and leave 0 where no index points.
 _SUMS_BY_INDEX = frozenset({"degree", "scatter_add", "scatter_sum", "segment_sum"})
+_SELF_LOOPS = frozenset({"fill_diagonal_", "setdiag"})  # they leave no row empty
 _NETWORK = re.compile(r"self\.\w+$|.*(model|net|encoder|backbone)\w*\.|.*\.(encode|forward|embed)")
 _DRAWS = spellings.words("sample rsample normal multivariate_normal laplace standard_t dirichlet exponential")
 _REDUCING = REDUCTIONS - {"size"}
@@ -73,13 +75,16 @@ def evaluate_call(run: Interpreter, node: cst.Call) -> Value:
     if name in guesses.SPREADS and not isinstance(receiver.ref, Imported):
         receiver = guesses.measured(receiver, func.value)
     if name == "backward":
-        run.frame.activity.stage = Stage.TRAINING
+        _note_backward(run, receiver)
     elif name == "parameters":  # they have their module's dtype
         if run.frame.activity.stage is Stage.SETUP and not isinstance(run.frame.statement, cst.Assign):
             run.frame.scope.module.filled.add("*")
         return run.unknown(UNKNOWN._replace(dtype=receiver.dtype, texture=Texture.DENSE))
     elif isinstance(receiver.ref, Layer | Instance) and name in _MODULE_CASTS:
         return _cast_module(receiver, name, step)
+    elif name in _SELF_LOOPS and step.args and step.args[0].range.positive:
+        update(run, func.value, run.unknown(Value(receiver.kind, grad=receiver.grad, texture=Texture.DENSE)))
+        return run.evaluate(func.value)
     if _is_array_method(run, receiver, name, step):
         return _call_method(run, receiver, func, step)
     if isinstance(receiver.ref, Items) and name in ("append", "extend") and step.args:
@@ -95,6 +100,13 @@ def evaluate_call(run: Interpreter, node: cst.Call) -> Value:
     run.let_escape(receiver)
     step.name = name
     return _call(run, attribute_of(run, receiver, func), step)
+
+
+def _note_backward(run: Interpreter, loss: Value) -> None:
+    run.frame.activity.stage = Stage.TRAINING
+    for value in ancestry(loss):
+        if value.step is not None:
+            value.step.differentiated = True
 
 
 def _cast_module(module: Value, method: str, step: Step) -> Value:
@@ -188,14 +200,20 @@ def _opaque(run: Interpreter, dotted: str, step: Step, *, is_network: bool = Fal
     if named is not None and named.kind is not Kind.OTHER and (named.dtype or named.texture < Texture.LABELS):
         return run.unknown(named)
     is_dense = (is_network and step.args) or name in _DRAWS
-    return run.unknown(UNKNOWN._replace(texture=Texture.DENSE) if is_dense else UNKNOWN)
+    from_given = any(arg.leads_to_caller for arg in step.args)
+    return run.unknown(
+        Value(grad=True, texture=Texture.DENSE if is_dense else Texture.PLAIN, from_given=from_given)
+    )
 
 
 def _of_library(result: Value, step: Step) -> Value:
     if step.library == "math":
         return result._replace(kind=Kind.SCALAR, source=Source.FIXED, grad=False)
     grad = step.library == "torch" and any(arg.grad or isinstance(arg.ref, Items) for arg in step.args)
-    return result._replace(kind=_KIND_OF.get(step.library, Kind.UNKNOWN), grad=result.grad and grad)
+    zero = step.evidence(Origin.SILENCE) if step.name == "stft" else None
+    return result._replace(
+        kind=_KIND_OF.get(step.library, Kind.UNKNOWN), grad=result.grad and grad, zero=zero
+    )
 
 
 def _is_array_method(run: Interpreter, receiver: Value, spelling: str, step: Step) -> bool:
@@ -243,7 +261,9 @@ def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: S
     result = _call_spelled(run, spelling, step)
     if result is None:
         source = max(arg.source for arg in step.args) if step.in_place else receiver.source
-        result = run.unknown(Value(receiver.kind, source=source, grad=receiver.grad))
+        result = run.unknown(
+            Value(receiver.kind, source=source, grad=receiver.grad, from_given=receiver.leads_to_caller)
+        )
         run.let_escape(receiver)
         if step.in_place:
             update(run, func.value, result)
@@ -253,6 +273,8 @@ def _call_method(run: Interpreter, receiver: Value, func: cst.Attribute, step: S
 
 def _call_spelled(run: Interpreter, spelling: str, step: Step) -> Value | None:
     step.name, step.in_place = spellings.canonical(spelling)
+    if "inplace" in step.keywords:
+        step.in_place = step.keywords["inplace"].range.constant == 1
     if step.keywords and isinstance(step.node, cst.Call) and step.name not in CREATIONS:
         _take_operands_from_keywords(step, step.node)
     if spelling.startswith(("clamp_max", "clamp_min")) and "max" in step.keywords:

@@ -15,7 +15,7 @@ from fastnan_lint.analysis.values.activity import Activity, Stage
 from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.interval import Interval, widen
 from fastnan_lint.analysis.values.names import dotted_text
-from fastnan_lint.analysis.values.narrowing import facts_if, known_truth
+from fastnan_lint.analysis.values.narrowing import facts_if, known_truth, totals_tested
 from fastnan_lint.analysis.values.state import FEW_BRANCHES, Changes, Facts
 from fastnan_lint.analysis.values.value import Value, join
 
@@ -51,6 +51,7 @@ def _if(run: Interpreter, node: cst.If) -> bool:
         if isinstance(arm, cst.If):
             frame.statement = arm
             tests.append(run.evaluate(arm.test))
+            state.learn(totals_tested(tests[-1], state))
             truth, facts = known_truth(tests[-1]), facts_if(tests[-1], True, state)
         frame.conditional = conditional or not _is_main_guard(node.test)
         possible = not decided and truth is not False
@@ -66,7 +67,7 @@ def _if(run: Interpreter, node: cst.If) -> bool:
         if not isinstance(arm, cst.If):
             break
         decided = decided or truth is True
-        failed = facts_if(tests[-1], False, state)
+        failed = facts_if(tests[-1], False, state) | dict(totals_tested(tests[-1], state))
         state.learn(failed)
         earlier |= {key: state.facts[key] for key in failed}
         arm = arm.orelse

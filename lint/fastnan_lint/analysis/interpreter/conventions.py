@@ -27,6 +27,8 @@ DENSE = UNKNOWN._replace(texture=Texture.DENSE)
 STEADY = UNKNOWN._replace(texture=Texture.STEADY)
 
 _COUNT = re.compile(r"(^|_)(counts?|deg|degs|degrees|tp|fp|fn|tn)(_|$)", re.IGNORECASE)
+_HOW_MANY = re.compile(r"(^|_)(n|num)_|(^|_)total$")  # as a tensor, it is a count
+_PADDING = re.compile(r"(^|_)(non?)?pad(ding|ded)?(_|$)", re.IGNORECASE)
 _BY_NAME = [
     (re.compile(pattern, re.IGNORECASE), value._replace(guessed=value.kind is not Kind.UNKNOWN))
     for pattern, value in [
@@ -41,7 +43,7 @@ _BY_NAME = [
         (r"(^|_)(path|dir|folder|root|filename|fname|dest|name)$", NOT_A_NUMBER),
         (r"(^|_)(causal|future|subsequent|tril|triu)_mask$", _MASK._replace(source=Source.FIXED)),
         (  # a sequence holds at least one element
-            r"(^|_)(attention|attn|pad|padding|seq|src|tgt|text|token|[xyz])_masks?$",
+            r"(^|_)(attention|attn|pad|padding|seq|src|tgt|text|token|[xyz])_masks?$|(^|_)non_?pad",
             _MASK._replace(texture=Texture.STEADY),
         ),
         (r"(^|_)masks?_?\d?$|^(valid|keep)$", _MASK),
@@ -78,7 +80,7 @@ _STAGES = [
         ),
         (
             "metrics?|scores?|eval|evaluat\\w+|valid|validat\\w+|test|accuracy|precision|recall|m?iou|dice|f1|"
-            "jaccard|psnr|errors?|rmse|mape",
+            "jaccard|psnr|errors?|rmse|[sw]?mape|mase",
             Stage.METRIC,
         ),
     ]
@@ -108,6 +110,10 @@ def by_name(name: str) -> Value | None:
 
 def is_count(name: str) -> bool:
     return _COUNT.search(name) is not None
+
+
+def is_padding(name: str) -> bool:
+    return _PADDING.search(name) is not None
 
 
 def is_initial(name: str) -> bool:
@@ -141,6 +147,8 @@ def declared(name: str, annotation: cst.Annotation | None, otherwise: Value = UN
         if named is not None and otherwise.source is not Source.DATA:
             return named._replace(source=min(named.source, otherwise.source), guessed=False)
         return named._replace(kind=otherwise.kind) if named in (STEADY, DENSE) else named or otherwise
+    if typed.is_array and _HOW_MANY.search(name):
+        return typed._replace(grad=False, texture=Texture.LABELS)
     if named is None:
         return typed._replace(source=min(typed.source, otherwise.source))
     if typed.is_array and named.kind is Kind.UNKNOWN and named.source is Source.DATA:

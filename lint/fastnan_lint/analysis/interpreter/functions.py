@@ -22,6 +22,7 @@ from fastnan_lint.analysis.values.value import (
     UNKNOWN,
     Items,
     Kind,
+    Source,
     Step,
     Value,
 )
@@ -102,8 +103,10 @@ def _decorator_name(decorator: cst.Decorator) -> str:
 
 def _runs_without_autograd(cls: Class | None) -> bool:
     """Autograd records neither `forward` nor `backward` of a custom function, nor an optimizer."""
-    bases = [base.ref.dotted for base in cls.bases if isinstance(base.ref, Imported)] if cls else []
-    return any(dotted.endswith((".Function", ".Optimizer")) for dotted in bases)
+    bases = [base.ref for ancestor in cls.lineage() for base in ancestor.bases] if cls else []
+    return any(
+        isinstance(base, Imported) and base.dotted.endswith((".Function", ".Optimizer")) for base in bases
+    )
 
 
 def parameters_of(node: cst.FunctionDef | cst.Lambda) -> list[cst.Param]:
@@ -125,7 +128,7 @@ def _unpassed(run: Interpreter, function: Function, parameter: cst.Param) -> Val
         otherwise = conventions.SETTING
     else:
         otherwise = _TENSOR if function.name == "forward" and parameter.default is None else UNKNOWN
-    return run.unknown(conventions.declared(name, parameter.annotation, otherwise))
+    return run.unknown(conventions.declared(name, parameter.annotation, otherwise)._replace(given=True))
 
 
 def run_body(run: Interpreter, function: Function, passed: Mapping[str, Value]) -> None:
@@ -133,6 +136,8 @@ def run_body(run: Interpreter, function: Function, passed: Mapping[str, Value]) 
     for parameter in parameters_of(node):
         name = parameter.name.value
         value = passed.get(name) or _unpassed(run, function, parameter)
+        if value.step is None and value.source is Source.DATA:  # the caller knows no more of it
+            value = value._replace(given=True)
         run.bind(name, run.unknown() if value.ref is NAN.ref else value)  # only this caller passes a NaN
     for rest in (node.params.star_arg, node.params.star_kwarg):
         if isinstance(rest, cst.Param):
@@ -229,7 +234,10 @@ def _is_unaffected(returns: Sequence[Value], changes: Changes, args: Sequence[Va
         return False
     passed = {arg.key for arg in args}
     for value in returns:
-        is_opaque = value.ref is NONE.ref or value.numbered(0) in (UNKNOWN, NOT_A_NUMBER)
+        is_opaque = value.ref is NONE.ref or value._replace(key=0, given=False, from_given=False) in (
+            UNKNOWN,
+            NOT_A_NUMBER,
+        )
         if not is_opaque or (value.key and value.key in passed):
             return False
     return not any(arg.ref is NONE.ref or arg.kind is Kind.SCALAR for arg in args)  # these choose branches

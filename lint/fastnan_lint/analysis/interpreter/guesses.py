@@ -7,6 +7,7 @@ import builtins
 import libcst as cst
 
 from fastnan_lint.analysis.interpreter import conventions
+from fastnan_lint.analysis.values.evidence import Texture
 from fastnan_lint.analysis.values.interval import ANY, NON_NEGATIVE
 from fastnan_lint.analysis.values.objects import Imported
 from fastnan_lint.analysis.values.value import UNKNOWN, Kind, Source, Step, Value
@@ -27,11 +28,11 @@ def used_as_tensor(value: Value, node: cst.BaseExpression) -> Value:
     if value.kind is Kind.UNKNOWN and isinstance(value.ref, Imported):
         return value._replace(ref=None)
     if value.kind is Kind.OTHER and value.guessed and value.ref is None:
-        return UNKNOWN.numbered(value.key)
+        return _as_data(value)
     if value.kind is Kind.SCALAR and value.step is None and (value.guessed or not value.is_eps):
         named = _named(node)
         if named is not None and named.range == value.range:
-            return (UNKNOWN if isinstance(node, cst.Name) else conventions.SETTING).numbered(value.key)
+            return _as_data(value) if isinstance(node, cst.Name) else conventions.SETTING.numbered(value.key)
     return value
 
 
@@ -42,10 +43,10 @@ def used_as_container(value: Value, node: cst.BaseExpression) -> Value:
 
 def measured(value: Value, node: cst.BaseExpression) -> Value:
     """What has a norm or a spread is data, though `ray_dir` reads as a folder and `eps` as a constant."""
-    is_guess = (value.kind is Kind.OTHER or value.is_eps) and value._replace(key=0, guessed=False) == (
-        _named(node) or UNKNOWN
-    )._replace(guessed=False)
-    return UNKNOWN.numbered(value.key) if is_guess else value
+    named = _named(node)
+    is_guess = named is not None and named.kind is value.kind and named.range == value.range
+    is_misread = value.step is None and value.ref is None and (value.kind is Kind.OTHER or value.is_eps)
+    return _as_data(value) if is_guess and is_misread else value
 
 
 def reduced(step: Step) -> Value:
@@ -59,9 +60,20 @@ def reduced(step: Step) -> Value:
         if used_as_container(base, maker.operand_nodes[0]) is not base:
             is_square = other.range.constant == 2 if maker.name == "pow" else other.key == base.key
             bounds = NON_NEGATIVE if is_square else ANY
-            return UNKNOWN._replace(range=bounds, key=value.key, step=maker)
+            return UNKNOWN._replace(range=bounds, key=value.key, step=maker, given=base.given)
     value = used_as_container(value, node)
+    if (
+        isinstance(node, cst.Name)
+        and conventions.is_initial(node.value)
+        and _named(node) == conventions.STEADY
+    ):
+        # A `t` that is summed is a target, not a time.
+        value = value._replace(texture=Texture.PLAIN) if value.texture is Texture.STEADY else value
     return measured(value, node) if step.name in SPREADS else value
+
+
+def _as_data(value: Value) -> Value:
+    return UNKNOWN._replace(key=value.key, given=value.given)
 
 
 def _named(node: cst.BaseExpression) -> Value | None:

@@ -118,9 +118,13 @@ def difference(step: Step, a: Value, b: Value) -> Value:
 
 def _cancellation(step: Step, a: Value, b: Value, bounds: Interval) -> Evidence:
     """Most differences have a sign that their author knows. Tell those that do come to 0, or below."""
+    if a.key == b.key and a.is_array:  # two views of one tensor, as in `x[:, None] - x[None]`
+        return step.evidence(Origin.DIAGONAL)
     top, centre = a.made_by("amax"), b.made_by("mean", "median")
     if top is not None and b.made_by("amin"):
-        return step.evidence(origin_of_statistic(top, is_per_sample=True), "a range")
+        origin = origin_of_statistic(top, is_per_sample=True)
+        is_each_map = origin is Origin.DENSE and top.arg(1, "dim", "axis") is not None  # and one can be dead
+        return step.evidence(Origin.BLANK if is_each_map else origin, "a range")
     if centre is not None and centre.args[0].key == a.key:
         return step.evidence(Origin.SIGN, "a centred value")
     if a.range.constant and -_ROUNDING_ERROR <= bounds.lo <= 0:
@@ -257,11 +261,14 @@ def mul(step: Step) -> Value:
     bounds = interval.power(a.range, 2) if same else interval.multiply(a.range, b.range)
     if (inner := a.made_by("mul")) and b.key == inner.args[1].key:  # `w * x * x`
         bounds = interval.multiply(inner.args[0].range, interval.power(b.range, 2))
+    is_signed_eps = any(x.made_by("sign") and y.is_eps for x, y in ((a, b), (b, a)))
     return derive(
         step,
         bounds,
         (a, b),
-        zero=likelier(a.zero, b.zero),
+        zero=step.evidence(Origin.EXPECTED, "a sign times an eps")
+        if is_signed_eps
+        else likelier(a.zero, b.zero),
         negative=None if a.range.hi <= 0 or b.range.hi <= 0 else likelier(a.negative, b.negative),
         texture=sparsest if (sparsest := max(a.texture, b.texture)) >= Texture.LABELS else None,
         infinite=a.infinite or b.infinite,

@@ -181,12 +181,26 @@ def dropout(step: Step) -> Value:
 
 def learned(step: Step) -> Value:
     """A layer with weights: its output has any sign, and a gradient whatever its input."""
-    result = derive(step, ANY, negative=step.evidence(Origin.LAYER), texture=Texture.DENSE)
+    x, kernel = step.args[0], step.arg(1, "weight")
+    is_fixed = kernel and kernel.is_array and not kernel.grad and kernel.texture is not Texture.DENSE
+    if kernel and is_fixed and step.arg(2, "bias") is None:
+        return _filtered(step, x, kernel)
+    is_of_magnitudes = x.range.lo >= 0 and x.made_by("pow", "mul", "abs")
+    may_be_a_window = is_of_magnitudes and kernel and not (kernel.negative or kernel.texture is Texture.DENSE)
+    negative = None if may_be_a_window else step.evidence(Origin.LAYER)
+    result = derive(step, ANY, negative=negative, texture=Texture.DENSE)
     return result._replace(source=Source.DATA, grad=True, lost_eps=None)
 
 
+def _filtered(step: Step, x: Value, kernel: Value) -> Value:
+    """A kernel that is not trained is a window, or else a derivative, which is 0 on a flat region."""
+    if kernel.range.lo >= 0:
+        return derive(step, NON_NEGATIVE if x.range.lo >= 0 else ANY, (x, kernel), negative=x.negative)
+    return derive(step, ANY, (x, kernel), zero=_found(step, Origin.SILENCE, "a filter of a flat region"))
+
+
 def distance(step: Step) -> Value:
-    found = step.evidence(Origin.AGREEMENT)
+    found = step.evidence(Origin.DIAGONAL if step.args[0].key == step.args[1].key else Origin.AGREEMENT)
     return derive(step, NON_NEGATIVE, step.args[:2], zero=found)._replace(selection=0, lost_eps=None)
 
 

@@ -6,6 +6,7 @@ from fastnan_lint.analysis.values.evidence import Origin, Texture
 from fastnan_lint.analysis.values.value import Source, Step
 
 _SPREADS = ("std", "var", "ptp")
+_KEPT = (Origin.UNDERFLOW, Origin.SILENCE, Origin.DIAGONAL)  # these take a whole row to 0
 
 
 def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Origin:
@@ -16,6 +17,8 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
     inner = x.zero.origin if x.zero else None
     if x.made_by("bincount") and not is_per_sample:  # every element is in some bin
         return Origin.DENSE
+    if x.texture is Texture.STEADY:
+        return Origin.CONSTANT
     is_mask = x.texture is Texture.MASK and x.range.lo >= 0 and x.range.hi <= 1
     if is_mask or (x.is_array and x.range.constant == 0):
         return Origin.COUNT
@@ -23,21 +26,25 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
         return Origin.WEIGHTS  # cut off at a threshold that the largest passes
     if (x.texture >= Texture.LABELS and inner is not Origin.DIFFERENCE) or (x.selection and x.picked_by):
         return Origin.LABELS
-    if x.source is not Source.DATA or x.texture is Texture.STEADY or inner is Origin.CONSTANT:
+    is_state = x.source is Source.SETTING and x.step is None and is_per_sample  # rows that are kept on `self`
+    if (x.source is not Source.DATA and not is_state) or inner is Origin.CONSTANT:
         return Origin.CONSTANT
     if inner in (Origin.BLANK, Origin.AGREEMENT) and x.made_by("sum", "mean", "norm", "std", "cdist"):
         return Origin.DENSE  # every sample would have to be blank at once
     is_gap = inner in (Origin.DIFFERENCE, Origin.AGREEMENT) and (x.range.lo >= 0 or step.name == "norm")
     if is_per_sample and is_gap and step.name not in _SPREADS:
         return Origin.AGREEMENT
-    if is_per_sample and inner in (Origin.RELU, Origin.EDGE, Origin.FILL, Origin.UNDERFLOW):
-        return Origin.UNDERFLOW if inner is Origin.UNDERFLOW else Origin.RELU
+    if inner in _KEPT and (is_per_sample or (inner is Origin.UNDERFLOW and step.name == "sum")):
+        return inner
+    if is_per_sample and inner in (Origin.RELU, Origin.EDGE, Origin.FILL):
+        return Origin.RELU
     if inner is Origin.SOFTMAX and step.name == "mean":  # over the batch, of a class that is never predicted
         return Origin.UNDERFLOW
-    if x.texture is Texture.DENSE:
+    is_peak = is_per_sample and step.name == "amax" and x.made_by("abs")  # of a channel that may be dead
+    if x.texture is Texture.DENSE and not is_peak:
         return Origin.DENSE
     is_energy = x.range.lo >= 0 and x.made_by("abs", "pow", "mul")
-    if step.name == "sum" and x.step is not None and not is_energy and not x.made_by("join"):
+    if step.name == "sum" and x.step is not None and not is_energy and not x.made_by("join", "add"):
         return Origin.WEIGHTS
     return Origin.BLANK if is_per_sample else Origin.WHOLE
 

@@ -10,11 +10,12 @@ import libcst as cst
 from fastnan_lint.analysis.operations.elementwise import log1p_argument
 from fastnan_lint.analysis.queries import relations
 from fastnan_lint.analysis.queries.confidence import confidence_in
+from fastnan_lint.analysis.queries.gradients import gradient_flows
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture
 from fastnan_lint.analysis.values.interval import ANY
 from fastnan_lint.analysis.values.names import dotted_text
-from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
+from fastnan_lint.analysis.values.value import NONE, Kind, Source, Step, Value
 from fastnan_lint.findings import Confidence
 
 LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "lgamma", "digamma"})
@@ -56,6 +57,8 @@ def breach_of(step: Step) -> Breach | None:
     """Return how a step of a partial function can fail, whatever later code does about it."""
     if step.result.kind is Kind.SCALAR or not (step.library or step.context.ambient):
         return None
+    if "rounding_mode" in step.keywords and step.keywords["rounding_mode"].ref is not NONE.ref:
+        return None  # like `//`, it mostly works on indices, and those raise
     if step.name in LOGS:
         breach = _of_log(step)
     elif step.name in DIVISIONS:
@@ -66,7 +69,7 @@ def breach_of(step: Step) -> Breach | None:
         breach = _at_origin(step)
     else:
         breach = _of_inverse_trig(step)
-    if breach is not None and not relations.on_arrays(step):
+    if breach is not None and (step.looked_at or not relations.on_arrays(step)):
         return breach._replace(doubtful=True)
     return breach
 
@@ -83,7 +86,7 @@ def unhandled_breach(step: Step) -> Breach | None:
         and relations.share_data(selection[1], breach.operand)
     )
     if relations.is_patched(step) or is_dropped:
-        if not relations.gradient_flows(step):
+        if not gradient_flows(step):
             return None
         # A mask that tests the operand itself has a rule of its own.
         is_tested = selection and relations.tests_operand(selection[1], breach.operand)
@@ -290,7 +293,7 @@ def _negative_base(step: Step) -> Breach | None:
 
 
 def _operand_gradient(step: Step) -> bool:
-    return step.args[0].grad and relations.gradient_flows(step)
+    return step.args[0].grad and gradient_flows(step)
 
 
 def _of_variable_power(step: Step) -> Breach | None:
@@ -311,7 +314,7 @@ def _of_variable_power(step: Step) -> Breach | None:
 
 def _at_origin(step: Step) -> Breach | None:
     first, second = at_zero(step, step.args[0]), at_zero(step, step.args[1], 1)
-    if first is None or second is None or not relations.gradient_flows(step):
+    if first is None or second is None or not gradient_flows(step):
         return None
     # Current versions of torch define the gradient of atan2 there.
     doubtful = step.name != "hypot" or second.evidence is None
@@ -353,6 +356,8 @@ def _of_inverse_trig(step: Step) -> Breach | None:
     if (x.source is Source.FIXED and not x.made_by("literal")) or (x.capped and step.name != "acosh"):
         return None
     maker = _maker_of(x)
+    if outside and (ratio := x.made_by("div")) and ratio.args[1].made_by("add") and ratio.args[1].margin:
+        return Breach(x, 0, domain, maker, doubtful=True)  # an eps on a length keeps the cosine inside
     if outside:
         is_component = any(value.part_of for value in relations.ancestry(x, through=("mul", "neg")))
         if maker is None and is_component and x.source is Source.DATA:  # of a rotation or a unit vector

@@ -8,7 +8,9 @@ from fastnan_lint.analysis.values.precision import largest_exponent
 from fastnan_lint.analysis.values.value import Source, Step, Value
 
 GROWING = frozenset({"exp", "expm1", "cosh", "sinh"})
-_CARRYING = frozenset({"add", "sub", "mul", "sum", "mean", "cumsum", "index_add", "masked_fill", "join"})
+_CARRYING = frozenset(
+    {"add", "sub", "mul", "sum", "mean", "amax", "cumsum", "index_add", "masked_fill", "join"}
+)
 _SUMS = ("sum", "mean", "cumsum", "index_add")
 
 
@@ -63,6 +65,11 @@ def _under_log(argument: Value, exp: Step, reached: set[Step]) -> str | None:
         return "log-cosh" if _without_eps(argument).step is exp else None
     if _is_one_plus(argument, reached):
         return "softplus"
+    gap = argument.made_by("sub")
+    if (gap and gap.args[0].step is exp and gap.args[1].range.constant == 1) or (
+        exp.name == "expm1" and argument.step is exp
+    ):
+        return "inverse softplus"
     return "logsumexp" if _is_total(_without_eps(argument)) and argument.step is not exp else None
 
 

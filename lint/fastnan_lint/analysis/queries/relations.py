@@ -6,11 +6,11 @@ from collections.abc import Callable, Container, Iterator
 from itertools import islice
 
 from fastnan_lint.analysis.operations.spellings import words
-from fastnan_lint.analysis.values.evidence import Evidence, Origin
+from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.narrowing import OPPOSITE
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
-_FARTHEST = 24
+FARTHEST = 24
 # A bad element stays in its place through these, so a mask can still drop it.
 _ELEMENTWISE = words(
     "add sub mul div neg pow sqrt rsqrt exp expm1 log log2 log10 log1p abs sin cos tan tanh atan acos asin "
@@ -22,8 +22,8 @@ _NON_FINITE_TESTS = ("isnan", "isinf", "isfinite")
 def downstream(step: Step, through: Callable[[Step], bool]) -> Iterator[tuple[Step, Step]]:
     """Yield each use of `step`'s result as (maker, user), going on past the users that `through` accepts."""
     queue = [step]
-    for maker in islice(queue, _FARTHEST):
-        for user in maker.users[:_FARTHEST]:
+    for maker in islice(queue, FARTHEST):
+        for user in maker.users[:FARTHEST]:
             yield maker, user
             if through(user) and user not in queue:
                 queue.append(user)
@@ -32,7 +32,7 @@ def downstream(step: Step, through: Callable[[Step], bool]) -> Iterator[tuple[St
 def ancestry(value: Value, through: Container[str] | None = None) -> Iterator[Value]:
     """Yield `value` and the nearest values that it was made from, by any steps or only those named."""
     queue = [value]
-    for current in islice(queue, _FARTHEST):
+    for current in islice(queue, FARTHEST):
         yield current
         if current.step is not None and (through is None or current.step.name in through):
             queue.extend(current.step.args[:3])
@@ -76,21 +76,6 @@ def on_arrays(step: Step) -> bool:
     return any(user.library in ("torch", "numpy") for _, user in downstream(step, is_elementwise))
 
 
-def gradient_flows(step: Step) -> bool:
-    """Tell whether a gradient can come back to `step`. None does if its result is only compared or shown."""
-    if not step.result.grad or (step.library or step.context.ambient) != "torch":
-        return False
-    queue = [step]
-    for maker in queue:
-        is_unread = not (maker.users or maker.detached or maker.name == "join")
-        if maker.escapes or is_unread or max(len(queue), len(maker.users)) > _FARTHEST:
-            return True
-        for user in maker.users:
-            if user.result.grad and user not in queue and any(x.step is maker and x.grad for x in user.args):
-                queue.append(user)
-    return False
-
-
 def selecting_mask(step: Step) -> tuple[Step, Value] | None:
     """Return the `where`, fill or index that drops some of `step`'s results, with its mask."""
     for maker, user in downstream(step, lambda user: is_elementwise(user) or user.name == "where"):
@@ -103,7 +88,7 @@ def selecting_mask(step: Step) -> tuple[Step, Value] | None:
 
 def has_other_uses(step: Step) -> bool:
     """Tell whether several statements compute with the result, so that a mask in one leaves the others."""
-    users = (user for user in step.users[:_FARTHEST] if is_elementwise(user) and user.name != "join")
+    users = (user for user in step.users[:FARTHEST] if is_elementwise(user) and user.name != "join")
     return len({id(user.context.statement) for user in users}) > 1
 
 
@@ -118,7 +103,9 @@ def multiplying_mask(step: Step) -> tuple[Step, Value] | None:
 
 def is_patched(step: Step) -> bool:
     """Tell whether the code looks for non-finite results of this step, or replaces them."""
-    for _, user in downstream(step, lambda user: is_elementwise(user) or user.name == "setitem"):
+    for _, user in downstream(
+        step, lambda user: is_elementwise(user) or user.name in ("setitem", "masked_fill")
+    ):
         if user.name == "nan_to_num" or user.name in _NON_FINITE_TESTS:
             return True
         if user.name in ("eq", "ne") and (user.args[0].key == user.args[1].key or user.args[1].infinite):
@@ -139,9 +126,3 @@ def eps_added_after(step: Step) -> Step | None:
             if any(other is not None and other.is_eps for other in others):
                 return user
     return None
-
-
-def selection_evidence(step: Step) -> Evidence | None:
-    """Return the comparison that picked the elements of the first operand, if the source shows one."""
-    x = step.args[0]
-    return x.picked_by if x.selection else None

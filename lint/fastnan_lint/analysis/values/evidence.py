@@ -34,6 +34,7 @@ class Origin(Enum):
     FILL = Chance.OFTEN, "a fill with 0"
     WRITTEN = Chance.OFTEN, "a literal"
     EYE = Chance.OFTEN, "eye"
+    DIAGONAL = Chance.OFTEN, "a point paired with itself"
     SIGN = Chance.OFTEN, "a value of either sign"
     LAYER = Chance.OFTEN, "a layer's output"
 
@@ -41,6 +42,7 @@ class Origin(Enum):
     BLANK = Chance.SOMETIMES, "a blank or constant sample"
     WHOLE = Chance.SOMETIMES, "a statistic of a whole tensor"
     SHARE = Chance.SOMETIMES, "a sum that holds the numerator"
+    SILENCE = Chance.SOMETIMES, "the spectrum of a silent signal"
     RELU = Chance.SOMETIMES, "relu"
     SATURATION = Chance.SOMETIMES, "a function that saturates"
     UNDERFLOW = Chance.SOMETIMES, "an exp that underflows"

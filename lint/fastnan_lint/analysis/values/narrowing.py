@@ -19,7 +19,7 @@ from fastnan_lint.analysis.values.interval import (
     meet,
 )
 from fastnan_lint.analysis.values.precision import step_inside
-from fastnan_lint.analysis.values.state import State
+from fastnan_lint.analysis.values.state import Facts, State
 from fastnan_lint.analysis.values.value import NONE, Items, Kind, Source, Step, Value
 
 OPPOSITE = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
@@ -38,6 +38,20 @@ def facts_if(condition: Value, truth: bool, state: State) -> dict[int, Interval]
     for key, bounds in _implied(condition, truth, state, _DEEPEST):
         facts[key] = meet(facts.get(key, bounds), bounds) or bounds
     return facts
+
+
+def totals_tested(condition: Value, state: State) -> Facts:
+    """Mark each tensor whose total an `and` or `or` compares with 0, whichever way that comes out."""
+    whole = condition.made_by("and", "or")
+    tests = (
+        part.made_by("eq", "ne", "gt", "isclose") for part in (whole.args[:_WIDEST_PART] if whole else ())
+    )
+    totals = (test.args[0].made_by(*TOTALS) for test in tests if test and test.args[1].range.constant == 0)
+    return {tested_key(total.args[0], state): interval.ANY for total in totals if total}
+
+
+def tested_key(value: Value, state: State) -> int:
+    return state.key("total tested", value.key)
 
 
 def known_truth(condition: Value) -> bool | None:

@@ -61,11 +61,18 @@ class Value(NamedTuple):
     texture: Texture = Texture.PLAIN
     picked_by: Evidence | None = None  # the comparison that made the mask of `selection`
     guessed: bool = False  # only its name says what it is
+    given: bool = False  # an argument of the function itself, or a view, part or attribute of one
+    from_given: bool = False  # worked out from such an argument, with its gradient
 
     @property
     def is_array(self) -> bool:
         """Whether it is known to be a tensor or a NumPy array."""
         return self.kind is Kind.TENSOR or self.kind is Kind.ARRAY
+
+    @property
+    def leads_to_caller(self) -> bool:
+        """Whether a gradient can go back through it to an argument of the function."""
+        return self.grad and (self.given or self.from_given)
 
     @property
     def is_eps(self) -> bool:
@@ -131,6 +138,8 @@ class Step:
     count: Interval | None = None  # how many elements a test has shown the first operand to have
     users: list[Step] = field(default_factory=list)
     escapes: bool = False  # the result goes, with its gradient, where the analysis does not follow it
+    differentiated: bool = False  # `backward()` is called on something made from the result
+    looked_at: bool = False  # an earlier `if` tested a total of what the denominator is made from
     detached: bool = False  # the result is read without its gradient
     filled: bool = False  # something may write to the result
     call: Step | None = None  # for a step in an imported function, the call in this file that led to it
@@ -235,6 +244,8 @@ def join(a: Value, b: Value, nesting: int = 0) -> Value:
         else blend(a.texture, b.texture),
         a.picked_by,
         a.guessed or b.guessed,
+        a.given or b.given,
+        a.from_given or b.from_given,
     )
 
 
