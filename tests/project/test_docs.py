@@ -30,7 +30,7 @@ def test_readme_commands_and_hook_exist():
 
 def test_readmes_local_hook_is_the_one_that_the_manual_tests():
     local = yaml.safe_load(re.search(r"(?ms)^```yaml\n(.*?)^```", README)[1])
-    page = json.loads((ROOT / "nbs" / "06_linter_workflow.ipynb").read_text())
+    page = json.loads((ROOT / "nbs" / "10_linter_workflow.ipynb").read_text())
     text = "".join("".join(cell["source"]) for cell in page["cells"])
     assert local in map(yaml.safe_load, re.findall(r"(?ms)^```yaml\n(.*?)^```", text))
 
@@ -44,13 +44,13 @@ def test_readme_lists_every_page_by_its_title():
 
 
 def test_api_page_shows_every_public_name():
-    shown = re.findall(r"show_doc\((\w+)\)", (ROOT / "nbs" / "08_api.ipynb").read_text())
+    shown = re.findall(r"show_doc\((\w+)\)", (ROOT / "nbs" / "12_api.ipynb").read_text())
     assert sorted(shown) == sorted(dir(fastnan))
 
 
 def test_api_page_keeps_each_parameters_description():
     """A comment after a signature that the formatter has wrapped is lost, or moves to the return value."""
-    shown = "".join(map(text_of, outputs_of(ROOT / "nbs" / "08_api.ipynb")))
+    shown = "".join(map(text_of, outputs_of(ROOT / "nbs" / "12_api.ipynb")))
     assert not re.search(r"\)->[^\n]*?: #", shown)
     assert all(re.search(rf"\b{name}:[^\n]*, # \w", shown) for name in ("components", "closure", "ignore"))
 

@@ -98,7 +98,7 @@ def test_the_hook_fixes_and_then_passes(hook, pre_commit):
 
 
 def test_the_manuals_local_hook_works_as_pasted_with_its_baseline(tmp_path_factory):
-    cells = json.loads((ROOT / "nbs" / "06_linter_workflow.ipynb").read_text())["cells"]
+    cells = json.loads((ROOT / "nbs" / "10_linter_workflow.ipynb").read_text())["cells"]
     page = "\n".join("".join(cell["source"]) for cell in cells)
     blocks = dict(reversed(re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page)))  # the first in each language
     write(".pre-commit-config.yaml", blocks["yaml"])

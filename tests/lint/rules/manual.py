@@ -7,12 +7,12 @@ from fastnan_lint.rules import RULES
 
 from tests.lint.source_harness import lint
 
-PAGE = Path(__file__).parents[3] / "nbs" / "07_rules.ipynb"
+PAGE = Path(__file__).parents[3] / "nbs" / "11_rules.ipynb"
 TITLE = "# Rules\n\n> What fastnan-lint reports, with a failing and a mended example of each rule."
 INTRODUCTION = """\
 The linter works out the range of each value, and reports an operation whose operand can leave its domain.
 Where the source shows how that happens, the finding names the line. Where it does not, the finding is of low
-confidence, except for the log of an unknown tensor. [The linter](06_linter.ipynb) explains confidence.
+confidence, except for the log of an unknown tensor. [The linter](09_linter.ipynb) explains confidence.
 
 One fault gives one finding, from the most specific rule. `fastnan-lint --explain NAN001` prints a rule in the
 terminal. The test suite runs every example on this page in torch."""

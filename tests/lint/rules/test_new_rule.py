@@ -10,7 +10,7 @@ import fastnan_lint
 
 from tests.lint.command_harness import read, spawn, write
 
-PAGE = Path(__file__).parents[3] / "nbs" / "10_contributing.ipynb"
+PAGE = Path(__file__).parents[3] / "nbs" / "14_contributing.ipynb"
 
 
 def with_new_file(name, source):
