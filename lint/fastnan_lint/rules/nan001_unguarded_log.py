@@ -70,9 +70,7 @@ def _masks_logits(step: Step) -> bool:
 
 def _is_bare(x: Value) -> bool:
     """Tell a whole tensor that the file did nothing to keep positive. A column is mostly a size."""
-    if (total := x.made_by("add")) and total.args[1].range.constant == 0:  # an eps of 0
-        x = total.args[0]
-    parts = relations.ancestry(x, through=_KEEPING_ZEROS)
+    parts = relations.ancestry(relations.without_zero_eps(x), through=_KEEPING_ZEROS)
     data = [part for part in parts if part.source is Source.DATA and not part.made_by(*_KEEPING_ZEROS)]
     return all((part.step is None or part.made_by("det", "join")) and not part.part_of for part in data)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from fastnan_lint.analysis.operations.arithmetic import is_square
 from fastnan_lint.analysis.operations.spellings import words
 from fastnan_lint.analysis.queries.counts import is_count, is_mask
-from fastnan_lint.analysis.queries.relations import ancestry
+from fastnan_lint.analysis.queries.relations import ancestry, without_zero_eps
 from fastnan_lint.analysis.values.activity import Stage
 from fastnan_lint.analysis.values.evidence import Origin
 from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
@@ -18,7 +19,8 @@ _IN_A_SCORE = words("sum sqrt norm var add sub")
 
 
 def denominator_vanishes(division: Step, origin: Origin) -> bool:
-    numerator, denominator = division.args[:2]
+    numerator, denominator = division.args[0], without_zero_eps(division.args[1])
+    division = replace(division, args=(numerator, denominator))
     if origin in (Origin.COUNT, Origin.LABELS):
         if size := denominator.made_by("size"):  # a mean by hand
             total = numerator.made_by("sum")

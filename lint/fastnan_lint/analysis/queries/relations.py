@@ -38,6 +38,12 @@ def ancestry(value: Value, through: Container[str] | None = None) -> Iterator[Va
             queue.extend(current.step.args[:3])
 
 
+def without_zero_eps(x: Value) -> Value:
+    """Look past an eps that is 0, as its default often is."""
+    total = x.made_by("add")
+    return total.args[0] if total and total.args[1].range.constant == 0 else x
+
+
 def share_data(a: Value, b: Value) -> bool:
     """Tell whether two values were made from one tensor."""
     keys = {value.key for value in ancestry(a) if value.source is not Source.FIXED or value.guessed}
