@@ -15,7 +15,7 @@ from fastnan.incident import Damage, Trigger
 from fastnan.tensors import finite
 from fastnan.tensors.ranks import Ranks
 from fastnan.tensors.snapshot import BufferChange
-from fastnan.tensors.torch_internals import as_plain_tensors, l2_norms
+from fastnan.tensors.torch_internals import as_plain_tensors, below_autograd, l2_norms
 from fastnan.tensors.values import stored_values
 
 _GRADIENT_LIMIT = finite.overflow_limit(torch.float32)
@@ -62,14 +62,12 @@ class StepCheck:
     def read(self, losses: Losses, scale: Tensor | None, with_weights: bool = False) -> Reading:
         """The fast pass, which can only err towards alarm: one host sync, and one collective."""
         parameters = self._model.parameters
-        with as_plain_tensors():
+        with as_plain_tensors(), below_autograd():
             parts = (losses.reported, losses.differentiated, *losses.components.values())
-            loss, *rest = [part.detach().sum() if part.ndim else part.detach() for part in parts]
+            loss, *rest = [part.sum() if part.ndim else part for part in parts]
             flags, buffers = self._buffers_to_read()
             gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
-            weights = (
-                finite.joined(p.detach() for p in parameters if p.grad is not None) if with_weights else []
-            )
+            weights = finite.joined(p for p in parameters if p.grad is not None) if with_weights else []
             buffers, gradients, count = finite.joined(buffers), finite.joined(gradients), len(gradients)
             norms = l2_norms([*buffers, *gradients, *weights]) if buffers or gradients else ()
             numbers = [loss, *([] if scale is None else [scale]), *rest, *flags, *norms]

@@ -20,6 +20,10 @@ _FSDP_STATE = "__composable_api"
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
 
+# As `no_grad`, but it skips autograd's dispatch too, which is much of what a small operation costs.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
 def l2_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Take each tensor's L2 norm, in one fused call where the device has one."""
     return torch._foreach_norm(list(tensors))
@@ -27,7 +31,7 @@ def l2_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def copy_many(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy tensors of one device, outside autograd, in one fused call where the device has one."""
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         torch._foreach_copy_(targets, sources)
 
 
