@@ -1,11 +1,12 @@
 """Make running functions use an edited text of their file during one replay. No file is written."""
 
 import gc
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 
 PLACEHOLDER = "fastnan's listener"
 
@@ -17,13 +18,15 @@ class Patcher:
         self._code, self._index = code, index
         # A nested function is made anew from a constant of the function around it, which takes a search.
         candidates = gc.get_objects() if "<" in code.co_qualname else gc.get_referrers(code)
-        self._functions = [
+        if gc.get_freeze_count():  # the collector no longer lists what `gc.freeze()` took
+            candidates += _defined_in(code.co_filename)
+        self._functions = {
             found
             for found in candidates
             if type(found) is FunctionType
             and found.__code__.co_filename == code.co_filename
             and any(inner is code for inner in _nested(found.__code__))
-        ]
+        }
 
     def compiled(self, text: str, listener: object) -> CodeType | None:
         """Compile the function from an edited text, in which `PLACEHOLDER` stands for the listener."""
@@ -44,6 +47,14 @@ class Patcher:
         finally:
             for function, original in originals:
                 function.__code__ = original
+
+
+def _defined_in(filename: str) -> Iterator[object]:
+    """Yield what the file's module holds, and the members of its classes."""
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and vars(module).get("__file__") == filename:
+            for value in list(vars(module).values()):
+                yield from vars(value).values() if isinstance(value, type) else [value]
 
 
 def patcher_for(code: CodeType, text: str) -> Patcher | None:
