@@ -34,6 +34,7 @@ _TOO_LARGE = (
     "under FSDP2 a replay needs the whole model on each rank, and this one is over "
     f"{sharding.MAX_GATHERED_BYTES >> 30} GiB; `last_batch` holds the batch"
 )
+_MOST_FINGERPRINTS = 1024  # each takes about 0.1 ms, on every bad batch
 _VALUES_IN_A_FINGERPRINT = 32
 
 
@@ -118,6 +119,8 @@ class Examiner:
         layout = self._kept.layout()
         if items := self._loop.find_items(layout.size):
             return list(items)
+        if layout.size > _MOST_FINGERPRINTS:  # then faults are told apart by their symptoms alone
+            return range(layout.size)
         with torch.no_grad(), as_plain_tensors():
             on_host = Layout(copy_to_cpu(self._kept.batch), self._kept.n_inputs, layout.size)
             return [

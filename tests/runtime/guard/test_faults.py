@@ -32,6 +32,15 @@ def test_a_late_bug_with_an_old_bugs_symptoms_is_located(knows_items):
     assert diagnosed == [(0, "sqrt"), (1, "sqrt"), (2, "sqrt"), (10, "log")]
 
 
+def test_a_batch_of_very_many_rows_is_known_by_its_symptoms_and_seldom_replayed():
+    x, y = good_batch(rows=5000)
+    x[7, 0] = NAN
+    guard = NanGuard()
+    learner_on([(x, y), good_batch()] * 20).fit(1, cbs=guard)
+    assert len(guard.incidents) == 20
+    assert [one.diagnosis.rows for one in guard.incidents if one.diagnosis] == [(7,)] * 3
+
+
 @pytest.mark.parametrize("n_kinds", [1, 5, 10_000])
 def test_replays_grow_with_the_logarithm(n_kinds):
     faults = Faults(first_replays=3)
