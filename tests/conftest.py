@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -18,6 +19,10 @@ def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("--sim")
     config.hook.pytest_deselected(items=[item for item in items if _needs_sim(item) != wanted])
     items[:] = [item for item in items if _needs_sim(item) == wanted]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch, fastai and both trainers
 
 
 def _needs_sim(item):

@@ -3,7 +3,6 @@
 import inspect
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -82,14 +81,17 @@ def test_ctrl_c_at_every_call_into_the_package_during_a_bad_batch():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_never_leaves_half_a_rollback():
+def test_ctrl_c_never_leaves_half_a_rollback(monkeypatch):
+    # The search for a cause has a test of its own, and would be most of each of these hundreds of fits.
+    monkeypatch.setattr("fastnan.guard.spoiled_weights.explain_step", lambda *arguments: None)
+
     def ruin():
         return on(
             "after_step", lambda learn: learn.iter or [p.data.fill_(NAN) for p in learn.model.parameters()]
         )
 
     _, places = interrupted_fit(None, good_batch(), ruin(), action="rollback", diagnose=0)
-    for place in (place for place in places if "diagnosis" not in Path(place[0].co_filename).parts):
+    for place in places:
         learn, _ = interrupted_fit(place, good_batch(), ruin(), action="rollback", diagnose=0)
         assert len({bool(weight.isfinite().all()) for weight in learn.model.parameters()}) == 1, place
 
