@@ -16,16 +16,16 @@ import sys
 from pathlib import Path
 
 PROJECTS = {
-    "DeepGraphLearning/torchdrug": "6066fbd82360",
-    "OpenNMT/OpenNMT-py": "97111d97551c",
-    "PKU-Alignment/omnisafe": "15603dd7a654",
-    "Pointcept/Pointcept": "d74c646db6ab",
-    "RVC-Boss/GPT-SoVITS": "48b1a0169a28",
-    "salesforce/ALBEF": "b9727e43c304",
-    "threestudio-project/threestudio": "28d9d80d9d00",
-    "TsingZ0/PFLlib": "d832e76f6a23",
-    "visionml/pytracking": "7eb9e74bd3d4",
-    "zhanghang1989/PyTorch-Encoding": "ac748410dfc8",
+    "Coder-Yu/SELFRec": "5b0229423cb1",
+    "cvg/glue-factory": "2d17e3b3bd7d",
+    "facebookresearch/SlowFast": "287ec0076846",
+    "LibCity/Bigscity-LibCity": "5a6391d41944",
+    "marlbenchmark/on-policy": "de66d7a4b23f",
+    "RL-VIG/LibFewShot": "067efb7f4bc0",
+    "SCLBD/BackdoorBench": "f02e3534645f",
+    "thuiar/MMSA": "a94e65d07fa1",
+    "ubicomplab/rPPG-Toolbox": "d807b0174d7d",
+    "ZFTurbo/Music-Source-Separation-Training": "ccc011abf7f8",
 }
 SEED, DRAWN = 0, 60
 LABELS = Path(__file__).with_suffix(".tsv")
