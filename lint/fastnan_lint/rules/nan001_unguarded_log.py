@@ -69,10 +69,11 @@ def _masks_logits(step: Step) -> bool:
 
 
 def _is_bare(x: Value) -> bool:
-    """Tell a whole tensor that the file did nothing to keep positive. A column is mostly a size."""
+    """Tell a whole tensor that the file did nothing to keep positive. A column alone is mostly a size."""
     parts = relations.ancestry(relations.without_zero_eps(x), through=_KEEPING_ZEROS)
     data = [part for part in parts if part.source is Source.DATA and not part.made_by(*_KEEPING_ZEROS)]
-    return all((part.step is None or part.made_by("det", "join")) and not part.part_of for part in data)
+    is_gap = x.made_by("sub") is not None and len(data) > 1
+    return all((y.step is None or y.made_by("det", "join")) and (is_gap or not y.part_of) for y in data)
 
 
 def _undoes_a_squashing(x: Value) -> bool:

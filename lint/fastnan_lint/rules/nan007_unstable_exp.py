@@ -264,14 +264,10 @@ def _how_large(x: Value, formula: str) -> Confidence:
     if (x.source is not Source.DATA or x.texture is Texture.STEADY) and not x.made_by("literal"):
         return LOW
     if formula in ("softmax", "logsumexp"):
-        shift = x.made_by("sub")
-        if (
-            shift
-            and shift.args[1].source is Source.DATA
-            and (not shift.args[1].step or shift.args[1].made_by("amax"))
-        ):
-            return LOW  # what is subtracted may be a maximum that serves
         factors = list(relations.ancestry(x, through=("mul", "div")))
+        shifts = (gap.args[1] for factor in factors if (gap := factor.made_by("sub")))
+        if any(shift.source is Source.DATA and (not shift.step or shift.made_by("amax")) for shift in shifts):
+            return LOW  # what is subtracted may be a maximum that serves
         if any(factor.made_by("neg") or factor.range.hi < 0 for factor in factors):
             return LOW  # mostly of a distance or an energy, which is not negative
         if (scaling := x.made_by("div")) and not scaling.args[0].given:

@@ -34,6 +34,9 @@ x / F.relu(net(x)).sum(1)
 (x - y).pow(2).sum(-1).sqrt()
 torch.sqrt((x * x).mean(1) - x.mean(1) ** 2)
 x[target == 1].mean()
+x[y > 0].mean()
+(y[:, 1] - y[:, 0]).log()
+h = F.dropout(x); h / h.sum(1)
 x.sum() / (target == 1).sum()
 1 / torch.bincount(target)
 x[..., :2] / x[..., 2:]
@@ -147,6 +150,10 @@ v = net.state; v.rsqrt() + 1e-8
 torch.sqrt(x[:, 0] ** 2 + x[:, 1] ** 2)
 x / np.linalg.norm(x)
 np.log(x)
+tn, fp, fn, tp = confusion_matrix(x, y).ravel(); tp / (tp + fn)
+data = np.load(x); (data - data.min()) / (data.max() - data.min())
+torch.log((x @ y / 0.1).softmax(1))
+e = torch.exp(2 * (x - x.amax(-1, keepdim=True)) * y); e / e.sum(-1)
 torch.acos(x / (y.norm(dim=1) + 1e-5))
 a, b = x > 0, y > 0
 |if a.sum() == 0 and b.sum() == 0:

@@ -268,9 +268,11 @@ def selected(run: Interpreter, base: Value, mask: Value, node: cst.CSTNode) -> V
 
 
 def _picks_a_class(mask: Value) -> bool:
-    """Tell a test of labels. Most others leave out only padding, NaNs or outliers."""
+    """Tell a test of labels, or of an argument. Most others leave out only padding, NaNs or outliers."""
     test = mask.made_by("eq", "gt", "ge")
-    return test is not None and test.args[0].texture is Texture.LABELS and test.args[0].dtype != "bool"
+    if test is None or test.args[0].dtype == "bool":
+        return False
+    return test.args[0].texture is Texture.LABELS or (test.args[0].given and test.args[1].range.constant == 0)
 
 
 def member(run: Interpreter, items: Items, position: float | None) -> Value:

@@ -75,6 +75,9 @@ def store_attribute(run: Interpreter, base: Value, name: str, value: Value) -> N
 def note_filled(run: Interpreter, target: cst.BaseExpression) -> None:
     """Note that something may write to the tensor that `target` reads, or to a view of it."""
     filled = run.frame.scope.module.filled
+    if isinstance(target, cst.IfExp):
+        note_filled(run, target.body)
+        note_filled(run, target.orelse)
     while isinstance(target, cst.Attribute | cst.Subscript | cst.Call):
         if isinstance(target, cst.Attribute):
             filled.add(target.attr.value)

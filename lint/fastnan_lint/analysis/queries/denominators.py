@@ -15,7 +15,7 @@ from fastnan_lint.analysis.values.value import Kind, Source, Step, Value
 
 _OF_A_SAMPLE = (Origin.BLANK, Origin.WHOLE, Origin.AGREEMENT, Origin.RELU, Origin.EDGE, Origin.LABELS)
 _IN_A_STATISTIC = words("sum mean norm std var ptp amax sqrt pow abs add sub mul div join")
-_IN_A_SCORE = words("sum sqrt norm var add sub")
+_IN_A_SCORE = words("sum sqrt pow norm var add sub")
 
 
 def denominator_vanishes(division: Step, origin: Origin) -> bool:
@@ -25,8 +25,11 @@ def denominator_vanishes(division: Step, origin: Origin) -> bool:
         if size := denominator.made_by("size"):  # a mean by hand
             total = numerator.made_by("sum")
             return total is not None and total.args[0].selection == size.args[0].selection
-        # A metric meets absent classes and constant targets, whatever its formula.
-        if is_count(denominator) or (_is_metric(division) and denominator.made_by(*_IN_A_SCORE)):
+        if _is_tally(division):
+            return False
+        # A score meets absent classes and constant targets, whatever its formula. In a loss it has a root.
+        is_score = _is_metric(division) or (_is_training(division) and denominator.made_by("sqrt", "pow"))
+        if is_count(denominator) or (is_score and denominator.made_by(*_IN_A_SCORE)):
             return True
     if origin in _OF_A_SAMPLE:
         return _is_level(denominator) or _is_overlap(division) or _is_blank_sample(division, origin)
@@ -42,6 +45,13 @@ def vanishes_in_preparation(division: Step, origin: Origin) -> bool:
     return origin in _OF_A_SAMPLE and (
         is_count(denominator) or _scales_itself(division) or _is_level(denominator)
     )
+
+
+def _is_tally(division: Step) -> bool:
+    """Tell `tp / (tp + fn)` on plain numbers or on cells of a matrix, which count a whole dataset."""
+    terms = [x for x in ancestry(division.args[1], through=("add",)) if not x.made_by("add")]
+    are_numbers = all(x.step is None and (x.part_of or x.kind is not Kind.TENSOR) for x in terms)
+    return len(terms) > 1 and are_numbers and not _is_training(division)
 
 
 def _is_level(x: Value) -> bool:
@@ -61,7 +71,7 @@ def _is_overlap(division: Step) -> bool:
     totals = (value.made_by("sum") for value in ancestry(division.args[0], through=("mul",)))
     products = (total.args[0].made_by("mul") for total in totals if total)
     factors = {factor.key for product in products if product for factor in product.args}
-    measured = ancestry(division.args[1], through=_IN_A_SCORE | {"mul", "pow"})
+    measured = ancestry(division.args[1], through=_IN_A_SCORE | {"mul"})
     return any(x.key in factors and (x.given or _is_centred(x)) for x in measured)
 
 
@@ -92,7 +102,10 @@ def _by_spread(division: Step, spread: Step, origin: Origin) -> bool:
 
 
 def _by_range(division: Step, gap: Step, origin: Origin) -> bool:
-    return origin is not Origin.WHOLE and not gap.args[0].made_by("add", "mul")
+    """The range of a whole tensor counts if that is an argument. What a function loads is a dataset."""
+    top = gap.args[0].made_by("amax")
+    is_dataset = top and top.arg(1, "dim", "axis") is None and not (_is_input(top) or _is_training(division))
+    return origin is not Origin.WHOLE and not is_dataset and not gap.args[0].made_by("add", "mul")
 
 
 def _by_peak(division: Step, peak: Step, origin: Origin) -> bool:
@@ -117,6 +130,8 @@ def _by_norm(division: Step, norm: Step, origin: Origin) -> bool:
 def _by_total(division: Step, total: Step, origin: Origin) -> bool:
     """A row of data can be empty, and a signal in a loss can have no energy."""
     x = total.args[0]
+    if origin is Origin.RELU and _is_training(division):
+        return True
     if origin is Origin.WHOLE:
         return (
             total.name == "sum" and total.library == "torch" and _is_input(total) and _scales_itself(division)

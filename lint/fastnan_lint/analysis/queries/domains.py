@@ -127,7 +127,8 @@ def at_zero(step: Step, x: Value, position: int = 0) -> Breach | None:
         and x.texture is Texture.LABELS
         and x.source is Source.DATA
         and not (x.step or x.part_of)
-        and isinstance(step.node_of(position), cst.Name)
+        and isinstance(name := step.node_of(position), cst.Name)
+        and name.value.count("_") <= 2  # a longer name tells of some quantity, such as a rate
     )
     named = step.evidence(Origin.LABELS, "labels or counts, by their name") if is_named else None
     return _graded(x, position, "0", x.zero or untouched or named)
