@@ -16,16 +16,16 @@ import sys
 from pathlib import Path
 
 PROJECTS = {
-    "Coder-Yu/SELFRec": "5b0229423cb1",
-    "cvg/glue-factory": "2d17e3b3bd7d",
-    "facebookresearch/SlowFast": "287ec0076846",
-    "LibCity/Bigscity-LibCity": "5a6391d41944",
-    "marlbenchmark/on-policy": "de66d7a4b23f",
-    "RL-VIG/LibFewShot": "067efb7f4bc0",
-    "SCLBD/BackdoorBench": "f02e3534645f",
-    "thuiar/MMSA": "a94e65d07fa1",
-    "ubicomplab/rPPG-Toolbox": "d807b0174d7d",
-    "ZFTurbo/Music-Source-Separation-Training": "ccc011abf7f8",
+    "cszn/KAIR": "fc1732f4a451",
+    "facebookresearch/vissl": "09270ed25a6c",
+    "ifzhang/FairMOT": "4aa62976bde6",
+    "jindongwang/transferlearning": "f951df118885",
+    "megvii-research/mdistiller": "a08d46f10d61",
+    "OpenTalker/SadTalker": "cd4c0465ae0b",
+    "POSTECH-CVLab/PyTorch-StudioGAN": "947b35e9835b",
+    "pykt-team/pykt-toolkit": "f766468f1d30",
+    "THUDM/CogDL": "281f47424d58",
+    "tinkoff-ai/CORL": "6afec90484bb",
 }
 SEED, DRAWN = 0, 60
 LABELS = Path(__file__).with_suffix(".tsv")
