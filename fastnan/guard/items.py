@@ -36,13 +36,16 @@ class _Pass:
     """Hands a sampler's indices on, and notes them."""
 
     def __init__(self, indices: Iterator[Any], record: _Record, tracker: "ItemTracker") -> None:
-        self._indices, self.record, self._tracker = indices, record, tracker
+        self._indices, self.record = indices, record
+        # Persistent workers that a reference cycle keeps alive take five seconds each to shut down.
+        self._tracker = weakref.ref(tracker)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        self._tracker.advanced(self)
+        if (tracker := self._tracker()) is not None:
+            tracker.advanced(self)
         key = next(self._indices)
         self.record.batches.append(_as_indices(key))
         self.record.count += 1

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 import random
 
 import numpy as np
@@ -83,6 +84,14 @@ def test_persistent_workers_that_are_already_running():
     loader = LOADERS["persistent"]()
     list(loader)
     assert answers(loader) == answers(loader) == {True}
+
+
+def test_a_loader_with_persistent_workers_is_freed_without_the_collector():
+    loader = LOADERS["persistent"]()
+    answers(loader)
+    alive = weakref.ref(loader)
+    del loader
+    assert alive() is None
 
 
 class Stream(IterableDataset):
