@@ -21,8 +21,15 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _needs_sim(item) == wanted]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all of torch, fastai and both trainers
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking torch, fastai and both trainers again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _needs_sim(item):

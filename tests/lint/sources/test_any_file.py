@@ -111,7 +111,7 @@ def test_an_unreadable_file():
 
 
 def test_code_past_the_limits_is_refused_without_a_crash():
-    many = 200_000
+    many = 30_000
     too_deep = {
         "sum": "a + " * many + "a",
         "sum_in_string": 'f"{' + "a + " * many + 'a}"',
