@@ -2,8 +2,8 @@
 
 import copy
 import pickle
-import weakref
 import random
+import weakref
 
 import numpy as np
 import pytest
