@@ -203,7 +203,8 @@ def test_trainer_resumes_and_validates():
     (incident,) = guard.incidents
     assert incident.batch == 7 and incident.diagnosis.items in ((), (5,))
     assert [(one.trigger, one.batch) for one in guard.warnings] == [("validation", 5)]
-    assert "every label" in str(guard.warnings[0])
+    # Older versions of the Trainer leave the mean over labels to cross_entropy.
+    assert any(f"every {word}" in str(guard.warnings[0]) for word in ("label", "target"))
     says = "no tracker" if math.isfinite(resumed.state.log_history[-2]["eval_loss"]) else "Trainer follows"
     assert says in str(guard.warnings[0])
 
