@@ -46,10 +46,11 @@ def assign(run: Interpreter, target: cst.BaseExpression, value: Value) -> None:
 def _as_named(value: Value, name: str) -> Value:
     """Let a name such as `eps` or `mask` speak for a value whose making is out of sight."""
     named = conventions.by_name(name)
-    gap = value.made_by("sub")
-    is_residual = gap is not None and all(side.source is Source.DATA for side in gap.args)
-    if named is None or (is_residual and conventions.is_initial(name)):  # such a `t` is no time
+    if named is None:
         return value
+    gap = value.made_by("sub")
+    if gap and conventions.is_initial(name) and all(side.source is Source.DATA for side in gap.args):
+        return value  # such a `t` is a residual, not a time
     is_opaque = value.kind is Kind.UNKNOWN and value.step is None and value.range == ANY
     if not is_opaque or named in (conventions.STEADY, conventions.DENSE):
         if conventions.is_padding(name) and named.dtype == "bool":

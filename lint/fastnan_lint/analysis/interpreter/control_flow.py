@@ -51,7 +51,7 @@ def _if(run: Interpreter, node: cst.If) -> bool:
         if isinstance(arm, cst.If):
             frame.statement = arm
             tests.append(run.evaluate(arm.test))
-            state.learn(totals_tested(tests[-1], state))
+            state.learn(tested := totals_tested(tests[-1], state))
             truth, facts = known_truth(tests[-1]), facts_if(tests[-1], True, state)
         frame.conditional = conditional or not _is_main_guard(node.test)
         possible = not decided and truth is not False
@@ -67,7 +67,7 @@ def _if(run: Interpreter, node: cst.If) -> bool:
         if not isinstance(arm, cst.If):
             break
         decided = decided or truth is True
-        failed = facts_if(tests[-1], False, state) | dict(totals_tested(tests[-1], state))
+        failed = facts_if(tests[-1], False, state) | tested
         state.learn(failed)
         earlier |= {key: state.facts[key] for key in failed}
         arm = arm.orelse

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import inf, isfinite
 
 from fastnan_lint.analysis.operations.derive import Transfer, derive, guard_size, meeting
-from fastnan_lint.analysis.operations.provenance import origin_of_statistic
+from fastnan_lint.analysis.operations.provenance import keeps_an_axis, origin_of_statistic
 from fastnan_lint.analysis.values import interval
 from fastnan_lint.analysis.values.evidence import Evidence, Origin, Texture, likelier, rarer
 from fastnan_lint.analysis.values.interval import ANY, NON_NEGATIVE, POSITIVE, UNIT, Interval, between, meet
@@ -123,7 +123,7 @@ def _cancellation(step: Step, a: Value, b: Value, bounds: Interval) -> Evidence:
     top, centre = a.made_by("amax"), b.made_by("mean", "median")
     if top is not None and b.made_by("amin"):
         origin = origin_of_statistic(top, is_per_sample=True)
-        is_each_map = origin is Origin.DENSE and top.arg(1, "dim", "axis") is not None  # and one can be dead
+        is_each_map = origin is Origin.DENSE and keeps_an_axis(top)  # and one can be dead
         return step.evidence(Origin.BLANK if is_each_map else origin, "a range")
     if centre is not None and centre.args[0].key == a.key:
         return step.evidence(Origin.SIGN, "a centred value")

@@ -13,7 +13,7 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
     """Judge by what is reduced, and by whether all of it is or each sample or channel on its own."""
     x = step.args[0]
     if is_per_sample is None:
-        is_per_sample = _keeps_an_axis(step)
+        is_per_sample = keeps_an_axis(step)
     inner = x.zero.origin if x.zero else None
     if x.made_by("bincount") and not is_per_sample:  # every element is in some bin
         return Origin.DENSE
@@ -49,6 +49,6 @@ def origin_of_statistic(step: Step, *, is_per_sample: bool | None = None) -> Ori
     return Origin.BLANK if is_per_sample else Origin.WHOLE
 
 
-def _keeps_an_axis(step: Step) -> bool:
+def keeps_an_axis(step: Step) -> bool:
     # The second argument of `norm` is its order.
     return step.arg(2 if step.name == "norm" else 1, "dim", "axis") is not None

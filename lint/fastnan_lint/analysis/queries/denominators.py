@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fastnan_lint.analysis.operations.arithmetic import is_square
+from fastnan_lint.analysis.operations.provenance import keeps_an_axis
 from fastnan_lint.analysis.operations.spellings import words
 from fastnan_lint.analysis.queries.counts import is_count, is_mask
 from fastnan_lint.analysis.queries.relations import ancestry, without_zero_eps
@@ -95,7 +96,7 @@ def _is_blank_sample(division: Step, origin: Origin) -> bool:
 
 def _by_spread(division: Step, spread: Step, origin: Origin) -> bool:
     """A sample or a channel can be constant. A whole tensor can if it is a batch, but not if a dataset."""
-    if origin is not Origin.WHOLE and spread.arg(1, "dim", "axis") is not None:
+    if origin is not Origin.WHOLE and keeps_an_axis(spread):
         return True
     is_batch = _is_training(division) or (origin is Origin.LABELS and spread.library == "torch")
     return is_batch and not division.args[0].made_by("sum", "mean")
@@ -104,7 +105,7 @@ def _by_spread(division: Step, spread: Step, origin: Origin) -> bool:
 def _by_range(division: Step, gap: Step, origin: Origin) -> bool:
     """The range of a whole tensor counts if that is an argument. What a function loads is a dataset."""
     top = gap.args[0].made_by("amax")
-    is_dataset = top and top.arg(1, "dim", "axis") is None and not (_is_input(top) or _is_training(division))
+    is_dataset = top and not (keeps_an_axis(top) or _is_input(top) or _is_training(division))
     return origin is not Origin.WHOLE and not is_dataset and not gap.args[0].made_by("add", "mul")
 
 

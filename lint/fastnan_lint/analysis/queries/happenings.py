@@ -33,7 +33,7 @@ def happens(step: Step, origin: Origin, *, in_gradient: bool) -> bool:
         return is_count(x) or (is_log and step.library == "torch" and x.made_by("div") is not None)
     if origin is Origin.BLANK and is_log and step.result.kind is Kind.ARRAY:
         return _is_log_of_a_total(step)
-    if in_gradient and x.made_by("add", "prod", "div") and origin in (Origin.BLANK, Origin.COINCIDENCE):
+    if in_gradient and x.made_by("add", "prod", "div") and origin is Origin.BLANK:
         return x.made_by("add") is not None and is_training  # elsewhere, a length of coordinates
     return origin is not Origin.WHOLE or (is_training and step.library == "torch")
 

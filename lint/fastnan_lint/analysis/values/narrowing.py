@@ -19,7 +19,7 @@ from fastnan_lint.analysis.values.interval import (
     meet,
 )
 from fastnan_lint.analysis.values.precision import step_inside
-from fastnan_lint.analysis.values.state import Facts, State
+from fastnan_lint.analysis.values.state import State
 from fastnan_lint.analysis.values.value import NONE, Items, Kind, Source, Step, Value
 
 OPPOSITE = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
@@ -40,7 +40,7 @@ def facts_if(condition: Value, truth: bool, state: State) -> dict[int, Interval]
     return facts
 
 
-def totals_tested(condition: Value, state: State) -> Facts:
+def totals_tested(condition: Value, state: State) -> dict[int, Interval]:
     """Mark each tensor whose total an `and` or `or` compares with 0, whichever way that comes out."""
     whole = condition.made_by("and", "or")
     tests = (
